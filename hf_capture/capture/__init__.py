@@ -1,0 +1,1 @@
+"""Collecting tensors from one forward pass."""

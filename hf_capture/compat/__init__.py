@@ -1,0 +1,1 @@
+"""Private and version-dependent names of torch, Transformers and Accelerate."""

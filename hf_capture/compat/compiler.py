@@ -1,0 +1,73 @@
+"""The private parts of Dynamo and Inductor that hf_capture uses."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+def named_backend(name: str) -> Backend:
+    return torch._dynamo.lookup_backend(name)  # type: ignore[return-value]
+
+
+def inductor_options(mode: str | None) -> dict[str, Any]:
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode or "default"))
+
+
+def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    from torch._inductor import compile as inductor_compile
+
+    return inductor_compile(graph, list(inputs), options)
+
+
+def compile_cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    return os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default_cache_dir()
+
+
+def let_vary(tensor: torch.Tensor, *dims: int) -> None:
+    """Ask for one graph over all sizes of these dimensions. A size of 1 still gets a graph of its own."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def assume_equal(size: int, other: int) -> None:
+    """Tell the tracer that two varying sizes are one, which keeps its symbolic reasoning short."""
+    torch._check(size == other)
+
+
+def example_value(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error
+
+
+def is_missing_compiler(error: BaseException) -> bool:
+    return type(root_cause(error)).__name__ == "InvalidCxxCompiler"
+
+
+def is_backend_failure(error: BaseException) -> bool:
+    return root_cause(error) is not error
+
+
+def traced_line(error: BaseException) -> str | None:
+    """The innermost line outside torch that Dynamo was tracing when it gave up."""
+    frames = [frame for frame in getattr(error, "real_stack", None) or () if _TORCH_FOLDER not in frame.filename]
+    return f"{frames[-1].name} ({frames[-1].filename}:{frames[-1].lineno})" if frames else None

@@ -1,0 +1,137 @@
+"""What hf_capture reads from, and tidies on, the modules of a stock model."""
+
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.utils.output_capturing import OutputRecorder
+
+from .decorators import decorator_stack
+
+__all__ = ["OutputRecorder"]
+
+_STOCK_HOOK_MODULE = "transformers.utils.output_capturing"
+# Stock's compiled call is bound to the model that made it, so a copy would decode with the original's weights.
+STOCK_COMPILED_STATE = ("_compiled_call", "_last_compile_config")
+# Stock ties these points to `output_attentions`.
+POINTS_ASKED_WITH_ATTENTIONS = ("cross_attentions", "mask_decoder_attentions")
+
+
+def declared_recorders(model: nn.Module) -> dict[str, Any]:
+    return getattr(model, "_can_record_outputs", None) or {}
+
+
+def declares_static_cache_support(model: nn.Module) -> bool:
+    return bool(getattr(model, "_can_compile_fullgraph", False))
+
+
+def attention_implementation(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+class RenamedSdpa:
+    """A live view of a config that reports another name in place of "sdpa".
+
+    Only attention modules get it. Masks, the rest of the model and any stock model that shares the config still see
+    "sdpa", and `set_attn_implementation` keeps working.
+    """
+
+    def __init__(self, viewed: Any, sdpa_name: str) -> None:
+        vars(self).update(viewed=viewed, sdpa_name=sdpa_name)
+
+    @property
+    def _attn_implementation(self) -> str | None:
+        name = self.viewed._attn_implementation
+        return self.sdpa_name if name == "sdpa" else name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.viewed, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.viewed, name, value)
+
+    def __repr__(self) -> str:
+        return repr(self.viewed)
+
+
+def eager_attention_of(module: nn.Module) -> Callable[..., Any] | None:
+    """The model's own eager attention function, if the module picks its attention from the public registry."""
+    for base in type(module).__mro__:
+        for layer in decorator_stack(vars(base).get("forward", None)):
+            names = layer.__code__.co_names
+            if "ALL_ATTENTION_FUNCTIONS" in names:
+                eager = next((name for name in names if name.endswith("eager_attention_forward")), "")
+                return layer.__globals__.get(eager)
+    return None
+
+
+def remove_stock_capture(module: nn.Module) -> None:
+    """Take off the hooks that stock left behind. It installs them again when it next needs them."""
+    for key, hook in list(module._forward_hooks.items()):
+        if _is_stock_hook(hook):
+            del module._forward_hooks[key]
+    for name in ("_output_capturing_hooks_installed", *STOCK_COMPILED_STATE):
+        vars(module).pop(name, None)
+
+
+def has_user_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks) or not all(map(_is_stock_hook, module._forward_hooks.values()))
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def has_device_hook(module: nn.Module) -> bool:
+    return "_hf_hook" in vars(module)
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` or `module.forward = torch.compile(...)` was applied."""
+    forward = vars(module).get("forward")
+    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
+
+
+def has_replaced_forward(module: nn.Module) -> bool:
+    """Whether an instance attribute, other than Accelerate's, hides the class's `forward`."""
+    forward = vars(module).get("_old_forward" if has_device_hook(module) else "forward")
+    return forward is not None and not _is_class_forward(module, forward)
+
+
+def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    """Change the module's class, including for Accelerate, whose device hooks keep the bound `forward`."""
+    saved = [name for name in ("_old_forward", "forward") if _is_class_forward(module, vars(module).get(name))]
+    module.__class__ = cls
+    for name in saved:
+        del vars(module)[name]
+    if "_old_forward" in saved:
+        vars(module)["_old_forward"] = cls.forward.__get__(module)
+
+
+def refresh_compiled_wrapper(module: nn.Module) -> None:
+    """`torch.compile(child)` keeps the child's bound `__call__`, which is stale once the child's class changes."""
+    if isinstance(module, torch._dynamo.OptimizedModule):
+        module._initialize()
+
+
+def plain_path(path: str) -> str:
+    """A module path without the segments that `torch.compile(child)` adds."""
+    return path.replace("._orig_mod", "")
+
+
+def named_parameters_of(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+
+
+def _is_stock_hook(hook: object) -> bool:
+    return getattr(hook, "__module__", None) == _STOCK_HOOK_MODULE
+
+
+def _is_class_forward(module: nn.Module, forward: object) -> bool:
+    return isinstance(forward, MethodType) and forward.__func__ is type(module).forward

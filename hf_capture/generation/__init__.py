@@ -1,0 +1,1 @@
+"""The compiled decode step and the caches that it runs over."""

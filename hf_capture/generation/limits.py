@@ -1,0 +1,83 @@
+"""Checks on the host for every index that a step will look up.
+
+A bad index aborts the process in a parallel Inductor kernel, and poisons the context on CUDA.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat.caches import CACHE
+
+# Some tables begin with rows that no position uses.
+_MAX_POSITION_OFFSET = 2
+
+
+def require_prompt(prompt: Any, embeds: Any) -> None:
+    given = embeds if isinstance(embeds, Tensor) else prompt
+    if isinstance(given, Tensor) and given.numel() == 0:
+        what = "batch" if len(given) == 0 and given.ndim > 1 else "prompt"
+        raise ValueError(
+            f"generate got an empty {what}, of shape {list(given.shape)}. "
+            "Pass at least one row of at least one token, such as the tokenizer's BOS token."
+        )
+
+
+class Limits:
+    """The vocabulary, the positions and the cache capacity of one decoder-only call."""
+
+    def __init__(self, model: Any, capacity: int | None) -> None:
+        config = model.config.get_text_config(decoder=True)
+        tokens = model.get_input_embeddings()
+        self._name = type(model).__name__
+        self._capacity = capacity
+        self._vocabulary: int | None = getattr(tokens, "num_embeddings", None)
+        # Rotary angles are computed, so they have no last position.
+        self._positions: int | None = None
+        if not getattr(config, "rope_parameters", None):
+            self._positions = getattr(config, "max_position_embeddings", None)
+        self._positions_are_learned = self._positions is not None and any(
+            isinstance(module, nn.Embedding)
+            and module is not tokens
+            and 0 <= module.num_embeddings - self._positions <= _MAX_POSITION_OFFSET
+            for module in model.modules()
+        )
+
+    def check(self, inputs: dict[str, Any]) -> str | None:
+        """Raise if the inputs pass a limit. If they may pass one, return a reason to run them uncompiled."""
+        ids, embeds, cache = inputs.get("input_ids"), inputs.get("inputs_embeds"), inputs.get(CACHE)
+        tokens = embeds if ids is None else ids
+        if tokens is None:
+            return None
+        if tokens.shape[1] == 0:
+            raise ValueError("The cache already holds the whole prompt. Pass at least one token that it has not seen.")
+        if ids is not None and self._vocabulary is not None:
+            self._check_ids(ids, self._vocabulary)
+        if self._capacity is None and self._positions is None:
+            return None
+
+        length = tokens.shape[1] + (0 if cache is None else int(cache.get_seq_length()))
+        if self._capacity is not None and length > self._capacity:
+            raise ValueError(
+                f"The static cache that you passed has a capacity of {self._capacity} tokens, and this step needs "
+                f"{length}. Raise its max_cache_len, lower max_new_tokens, or pass no cache."
+            )
+        positions = inputs.get("position_ids")
+        last = length - 1 if positions is None else int(positions.max())
+        if self._positions is None or last < self._positions:
+            return None
+        if self._positions_are_learned:
+            raise IndexError(
+                f"{self._name} has a limit of {self._positions} positions, and this step needs {last + 1}. "
+                "Shorten the prompt or lower max_new_tokens."
+            )
+        return f"the text has passed the {self._positions} positions that {self._name} declares."
+
+    def _check_ids(self, ids: Tensor, vocabulary: int) -> None:
+        for token in torch.stack(ids.aminmax()).tolist():
+            if not 0 <= token < vocabulary:
+                raise IndexError(
+                    f"Token id {token} is outside the vocabulary of {self._name}, which is 0 to {vocabulary - 1}. "
+                    "Check the prompt, and pad_token_id, which is fed to rows that have finished."
+                )

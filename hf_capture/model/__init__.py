@@ -1,0 +1,1 @@
+"""`CaptureModel` and the mixins, with their overrides of Transformers methods."""

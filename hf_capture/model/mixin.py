@@ -1,0 +1,81 @@
+"""`CaptureMixin`: capture and compiled decoding, as a base class."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from transformers import GenerationMixin, PreTrainedModel
+
+from ..capture.call import call_with_capture
+from ..capture.install import Root
+from ..capture.scope import collecting
+from ..compat.decorators import rebuild, with_own_code
+from ..compat.modules import STOCK_COMPILED_STATE
+from ..generation.decoding import running_decoding
+from .decoding_mixin import DecodingMixin, announcing_inputs, checking_generate
+from .state import STATE, state_of
+
+Method = Callable[..., Any]
+
+
+class CaptureMixin(DecodingMixin, Root):
+    """Put it before a Transformers model class: `class Mine(CaptureMixin, LlamaForCausalLM)`.
+
+    `CaptureModel` does this for you. Use the mixin when you are writing a subclass anyway.
+    """
+
+    _capture_forward: Method
+    _capture_inherited_forward: Method
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not issubclass(cls, PreTrainedModel):
+            return
+        if cls.__mro__.index(CaptureMixin) > cls.__mro__.index(PreTrainedModel):
+            raise TypeError(f"CaptureMixin must come first: class {cls.__name__}(CaptureMixin, YourModel).")
+        model_class: Any = cls
+        inherited = rebuild(super(CaptureMixin, model_class).forward, collecting)  # type: ignore[misc]
+        model_class._capture_inherited_forward = inherited
+        # Transformers and Trainer read these methods' signatures, so each class gets wrappers that show its own.
+        if "forward" in vars(cls) or model_class.forward is CaptureMixin.forward:
+            own = rebuild(model_class.forward, collecting) if "forward" in vars(cls) else inherited
+            model_class._capture_forward = own
+            model_class.forward = _capturing_forward(own)
+        if issubclass(cls, GenerationMixin):
+            model_class.generate = checking_generate(model_class.generate)
+            model_class.prepare_inputs_for_generation = announcing_inputs(model_class.prepare_inputs_for_generation)
+        model_class.__init__ = _installing_init(model_class.__init__)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Reached through `super().forward` from a subclass's own `forward`."""
+        return self._capture_inherited_forward(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        dropped = (STATE, *STOCK_COMPILED_STATE)
+        return {name: value for name, value in super().__getstate__().items() if name not in dropped}  # type: ignore[attr-defined]
+
+
+def _installing_init(init: Method) -> Method:
+    @wraps(init)
+    def init_and_install(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        state_of(self).keep_installed(self)
+
+    return init_and_install
+
+
+def _capturing_forward(inner: Method) -> Method:
+    @wraps(inner)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A subclass's `forward` is calling this one, and has already opened the call.
+        if type(self)._capture_forward is not inner:
+            return inner(self, *args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            decoding = running_decoding(self)
+            if decoding is not None and decoding.claims_call() and not args:
+                return decoding.forward(kwargs)
+            state_of(self).keep_installed(self)
+        return call_with_capture(self, inner, args, kwargs)
+
+    return with_own_code(forward)

@@ -1,0 +1,28 @@
+"""What a capturing model keeps that a copy or a pickle of it must not."""
+
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+from ..capture.install import install, installed_for
+from ..generation.decoder import Decoder
+
+STATE = "_capture_state"
+
+
+class ModelState:
+    def __init__(self) -> None:
+        self.decoder = Decoder()
+        self._installed_for: Hashable = None
+        self._lock = threading.Lock()
+
+    def keep_installed(self, model: Any) -> None:
+        """Follow changes to the model's modules, or a new layer would be missing from the results."""
+        with self._lock:
+            if self._installed_for != installed_for(model):
+                install(model)
+                self._installed_for = installed_for(model)
+
+
+def state_of(model: Any) -> ModelState:
+    return vars(model).get(STATE) or vars(model).setdefault(STATE, ModelState())

@@ -1,0 +1,1 @@
+"""Compiling, static inputs and CUDA graphs. Nothing here knows of capture."""

@@ -1,0 +1,28 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "hf_capture" / "__init__.py").read_text(encoding="utf-8"))[0]
+
+setup(
+    name="hf_capture",
+    version=VERSION,
+    description="Attention weights and hidden states from Transformers models, at compiled speed",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["hf_capture", "hf_capture.*"]),
+    package_data={"hf_capture": ["py.typed"]},
+    python_requires=">=3.11",
+    install_requires=[
+        "torch>=2.11,<3",
+        "transformers>=5.17,<6",
+        "accelerate>=1.1",
+        "safetensors>=0.8",
+    ],
+    extras_require={
+        "test": ["pytest>=8", "parameterized>=0.9", "build>=1"],
+        "lint": ["ruff", "mypy"],
+    },
+)
