@@ -38,15 +38,33 @@ def attend(
             mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
         return site.eager_attention(module, query, key, value, mask, **kwargs)
 
+    wanted = _wants_weights(site.weight_points)
+    is_one_query = query.shape[2] == 1
+    # For one query on a CPU, two small products beat the fused kernel, whether or not the weights are wanted.
+    is_unfused = is_one_query and query.device.type == "cpu"
     weights = None
-    if _wants_weights(site.weight_points):
+    if wanted or is_unfused:
         mask = _explicit_mask(module, query, key, attention_mask, kwargs)
         weights = _weights(query, key, mask, scaling, kwargs.get("position_bias"))
         # Gradients must flow through the weights that are returned, and dropout must be the same in both.
-        if weights.requires_grad or dropout > 0:
-            weights = nn.functional.dropout(weights, dropout)
-            return _grouped_matmul(weights.to(value.dtype), value).transpose(1, 2).contiguous(), weights
+        if is_unfused or weights.requires_grad or dropout > 0:
+            weights = nn.functional.dropout(weights, dropout) if dropout > 0 else weights
+            output = _grouped_matmul(weights.to(value.dtype), value).transpose(1, 2).contiguous()
+            return output, weights if wanted else None
+    is_shared_by_heads = kwargs.get("position_bias") is None and (attention_mask is None or attention_mask.shape[1] == 1)
+    if is_one_query and is_shared_by_heads:
+        return fused_one_query(query, key, value, attention_mask, dropout, scaling), weights
     return _stock_attention["sdpa"](module, query, key, value, attention_mask, **kwargs)[0], weights
+
+
+def fused_one_query(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scaling: float | None
+) -> Tensor:
+    """Heads that share keys become extra queries. Stock copies the whole cache for each such head when compiled."""
+    batch, heads, _, width = query.shape
+    grouped = query.reshape(batch, key.shape[1], heads // key.shape[1], width)
+    output = nn.functional.scaled_dot_product_attention(grouped, key, value, mask, dropout, scale=scaling)
+    return output.reshape(output.shape[0], 1, heads, value.shape[-1])
 
 
 def _wants_weights(points: tuple[str, ...]) -> bool:

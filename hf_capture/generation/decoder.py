@@ -14,6 +14,7 @@ from ..compat.compiler import let_vary
 from ..runtime.compiling import CompiledFunction, CompileOptions
 from ..runtime.graphs import Graphed
 from ..runtime.notices import Fallbacks
+from ..runtime.replay import GuardedReplay
 from .lease import Lease
 from .pool import CachePool, StaticBuffers
 from .step import Stacked, decode_one_token, unstack
@@ -52,55 +53,45 @@ class Stepper:
     def __init__(self, model: nn.Module, forward: Forward, decoder: Decoder, options: CompileOptions, strict: bool):
         self._model, self._forward, self._decoder = model, forward, decoder
         self._options, self._strict = options, strict
-        self._replay: Callable[..., Any] | None = None
+        self._replay: GuardedReplay | None = None
         self._replay_is_for: Hashable = None
 
     def step(self, lease: Lease, kwargs: dict[str, Any]) -> Any:
         """Stands in for `forward(**kwargs)` on one token, and gives the output that stock would."""
         lease.make_room()
-        buffers = lease.buffers
-        with torch.inference_mode(False), torch.no_grad():
-            position, tensors, constants = _step_inputs(lease, kwargs)
-            purpose = (buffers, tuple(tensors), tuple(constants.items()))
-            if self._replay is not None and self._replay_is_for == purpose:
-                output_class, fields = self._replay(position, tensors)
-            else:
-                output_class, fields = self._first_step(buffers, position, tensors, constants)
-                self._replay_is_for = purpose
+        position, tensors, constants = _step_inputs(lease, kwargs)
+        purpose = (lease.buffers, tuple(tensors), tuple(constants.items()))
+        if self._replay is None or self._replay_is_for != purpose:
+            self._replay, self._replay_is_for = self._replay_over(lease.buffers, tuple(tensors), constants), purpose
+            # The model may have changed since the last call.
+            self._replay.distrust()
+        output_class, fields = self._replay(position, tensors)
         lease.length += 1
         for name, value in fields.items():
             fields[name] = _without_cache_padding(value, lease) if name == "attentions" else unstack(value)
         return output_class(**fields, **{CACHE: lease.cache})
 
-    def _first_step(
-        self, buffers: StaticBuffers, position: Tensor, tensors: dict[str, Tensor], constants: dict[str, Any]
-    ) -> Any:
-        """Never a replay: Dynamo's guards have to see the model once in each call, in case it has changed."""
+    def _replay_over(self, buffers: StaticBuffers, names: tuple[str, ...], constants: dict[str, Any]) -> GuardedReplay:
         varying = self._options.dynamic is not False
         batch = buffers.specs[0].batch
         sizes = batch > 1 if varying else (batch, buffers.capacity)
         layout = tuple(spec[1:] for spec in buffers.specs)
-        variant = (sizes, layout, tuple(tensors), tuple(constants.items()))
-        compiled = self._decoder.compiled_step(variant, self._options)
-
-        arguments = partial(_arguments, self._forward, self._model, buffers.tensors, constants, varying)
-        own = [position, *tensors.values()]
-        result, identity = compiled.call_and_identify(*arguments(position, tensors), ignoring=own)
+        compiled = self._decoder.compiled_step((sizes, layout, names, tuple(constants.items())), self._options)
 
         key = (compiled, self._options.cuda_graphs, self._strict)
-        known_identity, self._replay = buffers.replays.pop(key, (None, None))
-        if known_identity != identity:
-            self._replay = Graphed(
-                lambda position, tensors: compiled(*arguments(position, tensors)),
+        replay = buffers.replays.pop(key, None) or GuardedReplay(
+            Graphed(
+                partial(_call_step, compiled, self._forward, self._model, buffers.tensors, constants, varying),
                 state=buffers.tensors,
                 fallbacks=self._decoder.fallbacks,
                 record=self._options.cuda_graphs,
                 strict=self._strict,
             )
-        buffers.replays[key] = (identity, self._replay)
+        )
+        buffers.replays[key] = replay
         if len(buffers.replays) > MAX_REPLAYS_PER_CACHE:
             del buffers.replays[next(iter(buffers.replays))]
-        return result
+        return replay
 
 
 def _identity(backend: Any) -> Hashable:
@@ -109,7 +100,7 @@ def _identity(backend: Any) -> Hashable:
 
 
 def _step_inputs(lease: Lease, kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor], dict[str, Any]]:
-    """The same names, dtypes and strides at every step, with or without padding, so that one graph serves."""
+    """The same names and shapes at every step, with or without padding, so that one graph serves."""
     ids, mask = kwargs["input_ids"], kwargs.get("attention_mask")
     full_mask = torch.zeros(len(ids), lease.buffers.capacity, dtype=torch.long, device=ids.device)
     full_mask[:, : lease.length + 1] = 1 if mask is None else mask
@@ -118,13 +109,14 @@ def _step_inputs(lease: Lease, kwargs: dict[str, Any]) -> tuple[Tensor, dict[str
         if name in (CACHE, "attention_mask"):
             continue
         if isinstance(value, Tensor):
-            tensors[name] = value.expand(*value.shape[:-2], len(ids), 1).clone(memory_format=torch.contiguous_format)
+            tensors[name] = value.expand(*value.shape[:-2], len(ids), 1)
         else:
             constants[name] = value
     return torch.full((), lease.length, device=ids.device), tensors, constants
 
 
-def _arguments(
+def _call_step(
+    compiled: CompiledFunction,
     forward: Forward,
     model: nn.Module,
     buffers: list[Tensor],
@@ -132,13 +124,13 @@ def _arguments(
     varying: bool,
     position: Tensor,
     tensors: dict[str, Tensor],
-) -> tuple[Any, ...]:
+) -> Any:
     if varying:
         for buffer in buffers:
             let_vary(buffer, 0, 2)
         for tensor in tensors.values():
             let_vary(tensor, tensor.ndim - 2, tensor.ndim - 1)
-    return forward, model, buffers, position, tensors, constants
+    return compiled(forward, model, buffers, position, tensors, constants)
 
 
 def _without_cache_padding(attentions: Any, lease: Lease) -> tuple[Tensor | None, ...]:

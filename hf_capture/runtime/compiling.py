@@ -2,7 +2,8 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,7 @@ class CompileOptions:
 
 class _LastRun(threading.local):
     graph: int | None = None
-    inputs: Sequence[Any] = ()
+    identity: list[Hashable] | None = None
 
 
 _last_run = _LastRun()
@@ -64,26 +65,6 @@ class CompiledFunction:
         self._call = torch.compile(with_own_code(fn), backend=_backend(options), fullgraph=True, dynamic=dynamic)
 
     def __call__(self, *args: Any) -> Any:
-        try:
-            return self._run(args)
-        finally:
-            _last_run.inputs = ()
-
-    def call_and_identify(self, *args: Any, ignoring: Sequence[torch.Tensor]) -> tuple[Any, Hashable]:
-        """Also return which graph the guards chose, and the addresses and numbers that it read.
-
-        While that identity stays the same, a recording of the call is still good.
-        """
-        try:
-            result = self._run(args)
-            ignored = set(map(id, ignoring))
-            tensors = [x for x in _last_run.inputs if isinstance(x, torch.Tensor) and id(x) not in ignored]
-            numbers = tuple(x for x in _last_run.inputs if isinstance(x, int | float))
-            return result, (_last_run.graph, addresses(tensors), numbers)
-        finally:
-            _last_run.inputs = ()
-
-    def _run(self, args: tuple[Any, ...]) -> Any:
         if self.failure is not None:
             raise CannotCompile(self.failure)
         _last_run.graph = None
@@ -94,6 +75,19 @@ class CompiledFunction:
                 raise
             self.failure = _explain(error)
             raise CannotCompile(self.failure) from error
+
+
+@contextmanager
+def identifying_run() -> Iterator[list[Hashable]]:
+    """Yields a list that gets the graph which the guards chose, and the addresses and numbers that it read.
+
+    While these stay the same, a recording of the call is still good.
+    """
+    _last_run.identity = identity = []
+    try:
+        yield identity
+    finally:
+        _last_run.identity = None
 
 
 def _backend(options: CompileOptions) -> compiler.Backend:
@@ -110,7 +104,11 @@ def _backend(options: CompileOptions) -> compiler.Backend:
         number = next(_graph_numbers)
 
         def run(*inputs: Any) -> Any:
-            _last_run.graph, _last_run.inputs = number, inputs
+            _last_run.graph = number
+            if _last_run.identity is not None:
+                tensors = [value for value in inputs if isinstance(value, torch.Tensor)]
+                numbers = [value for value in inputs if isinstance(value, int | float)]
+                _last_run.identity += (number, addresses(tensors), *numbers)
             return compiled(*inputs)
 
         return run

@@ -46,7 +46,7 @@ class _Entry:
     """One shape of call: its static inputs, and its recording once it has one."""
 
     def __init__(self, fn: Callable[..., Any], structure: Structure, inputs: Tensors, state: "_State") -> None:
-        self.inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+        self.inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in inputs]
         self.recording: Recording | None = None
         self.output_structure: Structure = None
         self._fn, self._structure = fn, structure
@@ -93,16 +93,28 @@ class Graphed(Generic[P, R]):
         self._lock = threading.RLock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._call(args, kwargs, may_replay=True)
+
+    def unrecorded(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Really call the function, on the same static copies."""
+        return self._call(args, kwargs, may_replay=False)
+
+    def drop_recordings(self) -> None:
+        with self._lock:
+            for entry in self._entries.values():
+                entry.recording = None
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, may_replay: bool) -> Any:
         # Static copies made under inference mode could not be refreshed outside it.
         with self._lock, torch.inference_mode(False), torch.no_grad():
             state = _State(self._state)
             inputs, structure = flatten((args, kwargs), held=state.ids, path="(args, kwargs)")
             entry = self._entry_for(structure, inputs, state)
             overwrite(entry.inputs, inputs)
-            if entry.recording is not None:
+            if may_replay and entry.recording is not None:
                 entry.recording.replay()
                 outputs = entry.recording.outputs
-            elif (recorder := self._recorder(inputs, state)) is not None:
+            elif may_replay and (recorder := self._recorder(inputs, state)) is not None:
                 outputs = self._run_and_record(entry, recorder, state)
             else:
                 outputs = entry.run()

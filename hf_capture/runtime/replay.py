@@ -1,0 +1,35 @@
+"""A compiled function that is replayed for as long as Dynamo's guards keep choosing the same graph."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from .compiling import identifying_run
+from .graphs import Graphed
+
+
+class GuardedReplay:
+    """A replay runs no guards, so it would miss new weights or a changed attribute.
+
+    After `distrust`, calls go through the guards until two in a row run the same graph on the same memory. A function
+    that changes its own Python state on every call is therefore never replayed.
+    """
+
+    def __init__(self, graphed: Graphed[..., Any]) -> None:
+        self._graphed = graphed
+        self._identity: list[Hashable] = []
+        self._is_trusted = False
+
+    def distrust(self) -> None:
+        self._is_trusted = False
+
+    def __call__(self, *args: Any) -> Any:
+        if self._is_trusted:
+            return self._graphed(*args)
+        with identifying_run() as identity:
+            result = self._graphed.unrecorded(*args)
+        if identity and identity == self._identity:
+            self._is_trusted = True
+        else:
+            self._graphed.drop_recordings()
+        self._identity = identity
+        return result
