@@ -120,19 +120,27 @@ def hardware(device: str) -> str:
     if device != "cpu":
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
-    names = [line.partition(": ")[2] for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    names = (
+        [line.partition(": ")[2] for line in info.read_text().splitlines() if "model name" in line]
+        if info.exists()
+        else []
+    )
     return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
 
 
 def print_table(calls: dict[str, list[Call]], new_tokens: int) -> None:
     speeds = {name: [new_tokens / call.seconds for call in made[1:]] for name, made in calls.items()}
     medians = {name: statistics.median(values) for name, values in speeds.items()}
-    print("\n| | tokens/s, median | slowest to fastest | first call, s | peak memory, MiB |\n| --- | --- | --- | --- | --- |")
+    print(
+        "\n| | tokens/s, median | slowest to fastest | first call, s | peak memory, MiB |\n| --- | --- | --- | --- | --- |"
+    )
     for name, made in calls.items():
         costs = "| |" if name == LIMIT else f"{made[0].seconds:.1f} | {made[-1].peak_mib:,.0f} |"
         print(f"| {name} | {medians[name]:.1f} | {min(speeds[name]):.1f} to {max(speeds[name]):.1f} | {costs}")
     ratio = medians[OURS] / max(medians[UNCOMPILED], medians[COMPILED])
-    print(f"\nhf_capture: {ratio:.2f} times the fastest stock capture, {medians[OURS] / medians[LIMIT]:.0%} of the limit.")
+    print(
+        f"\nhf_capture: {ratio:.2f} times the fastest stock capture, {medians[OURS] / medians[LIMIT]:.0%} of the limit."
+    )
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -175,7 +183,9 @@ def main() -> None:
         print_table(calls, args.new_tokens)
         print("The tokens agree in every call.", flush=True)
 
-        resident = [workers[OURS].submit(timed_call, args.device).result().resident_mib for _ in range(args.memory_calls)]
+        resident = [
+            workers[OURS].submit(timed_call, args.device).result().resident_mib for _ in range(args.memory_calls)
+        ]
         print(
             f"Our resident memory over {args.memory_calls} more calls: {resident[0]:,.0f} MiB after the first, "
             f"{resident[-1]:,.0f} after the last, {max(resident):,.0f} at most."

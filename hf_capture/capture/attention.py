@@ -51,7 +51,9 @@ def attend(
             weights = nn.functional.dropout(weights, dropout) if dropout > 0 else weights
             output = _grouped_matmul(weights.to(value.dtype), value).transpose(1, 2).contiguous()
             return output, weights if wanted else None
-    is_shared_by_heads = kwargs.get("position_bias") is None and (attention_mask is None or attention_mask.shape[1] == 1)
+    is_shared_by_heads = kwargs.get("position_bias") is None and (
+        attention_mask is None or attention_mask.shape[1] == 1
+    )
     if is_one_query and is_shared_by_heads:
         return fused_one_query(query, key, value, attention_mask, dropout, scaling), weights
     return _stock_attention["sdpa"](module, query, key, value, attention_mask, **kwargs)[0], weights

@@ -22,7 +22,9 @@ def model_obstacle(model: Any) -> str | None:
     if quantizer is not None and not quantizer.is_compileable:
         return f"the quantized weights of {name} do not support torch.compile."
     if modules.is_compiled_in_place(model):
-        return f"you compiled the forward of {name} yourself, so each step goes to yours. `generate` needs no such call."
+        return (
+            f"you compiled the forward of {name} yourself, so each step goes to yours. `generate` needs no such call."
+        )
     if modules.has_global_hooks():
         return "a global module hook is registered, and a compiled step would skip it. Remove the hook."
     for path, module in model.named_modules():

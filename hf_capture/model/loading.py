@@ -63,7 +63,9 @@ class CaptureModel:
     def from_config(cls, config: PreTrainedConfig, auto_class: Any = None, **kwargs: Any) -> Any:
         """The same as `from_pretrained`, with fresh weights."""
         if not isinstance(config, PreTrainedConfig):
-            raise TypeError(f"from_config takes a Transformers config, not {config!r}. For a name, use from_pretrained.")
+            raise TypeError(
+                f"from_config takes a Transformers config, not {config!r}. For a name, use from_pretrained."
+            )
         loader = auto_class or _class_for(config)
         build = loader._from_config if issubclass(loader, PreTrainedModel) else loader.from_config
         return cls.wrap(build(config, **kwargs))

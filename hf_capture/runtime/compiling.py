@@ -37,7 +37,9 @@ class CompileOptions:
     ) -> "CompileOptions":
         """Check `torch.compile`'s arguments now, so that a misspelt one is an error and not a fallback."""
         if isinstance(backend, str) and backend not in torch.compiler.list_backends(exclude_tags=()):
-            raise ValueError(f"Unknown compile backend {backend!r}. Use 'inductor', 'aot_eager', 'eager' or a callable.")
+            raise ValueError(
+                f"Unknown compile backend {backend!r}. Use 'inductor', 'aot_eager', 'eager' or a callable."
+            )
         try:
             inductor = compiler.inductor_options(mode) | (options or {})
         except RuntimeError as error:
