@@ -11,18 +11,22 @@ from hf_capture import CaptureModel
 
 CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Ada keeps bees in Lisbon, and Ben repairs clocks in Oslo. Who lives where, and what do they do?"
+NEIGHBOURS = 3
 
 
 def print_attention(out: Any, tokens: list[str], prompt_length: int) -> None:
-    print("new token         attended to most (mean of all heads and layers, without the first token)")
+    print("new token        attended to most: the strongest weight, its layer.head, and the token with its position")
     for step, layers in enumerate(out.attentions):
         # Each layer is [batch, heads, queries, keys], and the last query is the one that chose the new token.
-        weights = torch.stack([layer[0, :, -1].float() for layer in layers]).mean(dim=(0, 1))
-        # Heads rest on the first token when they have nothing to fetch, so it would lead every line.
-        weights[0] = 0
-        top = weights.topk(min(3, len(weights)))
-        sources = (f"{weight:4.0%} {tokens[key]!r:<14}" for weight, key in zip(top.values, top.indices, strict=True))
-        print(f"{tokens[prompt_length + step]!r:<17}", *sources)
+        weights = torch.stack([layer[0, :, -1].float() for layer in layers])
+        # Some heads always rest on the first token or the latest few, which would lead every line.
+        weights[..., 0] = weights[..., -NEIGHBOURS:] = 0
+        sources = []
+        for key in weights.pow(4).sum(dim=(0, 1)).topk(3).indices.tolist():
+            layer, head = divmod(int(weights[..., key].argmax()), weights.shape[1])
+            source = f"{weights[layer, head, key]:4.0%} {f'{layer}.{head}':>4} {tokens[key]!r}@{key}"
+            sources.append(f"{source:<28}")
+        print(f"{tokens[prompt_length + step]!r:<16}", *sources)
 
 
 def main() -> None:

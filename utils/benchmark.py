@@ -131,9 +131,8 @@ def hardware(device: str) -> str:
 def print_table(calls: dict[str, list[Call]], new_tokens: int) -> None:
     speeds = {name: [new_tokens / call.seconds for call in made[1:]] for name, made in calls.items()}
     medians = {name: statistics.median(values) for name, values in speeds.items()}
-    print(
-        "\n| | tokens/s, median | slowest to fastest | first call, s | peak memory, MiB |\n| --- | --- | --- | --- | --- |"
-    )
+    print("\n| | tokens/s, median | slowest to fastest | first call, s | peak memory, MiB |")
+    print("| --- " * 5 + "|")
     for name, made in calls.items():
         costs = "| |" if name == LIMIT else f"{made[0].seconds:.1f} | {made[-1].peak_mib:,.0f} |"
         print(f"| {name} | {medians[name]:.1f} | {min(speeds[name]):.1f} to {max(speeds[name]):.1f} | {costs}")

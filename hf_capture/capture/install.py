@@ -1,6 +1,5 @@
 """Adding capture to the submodules of one model, and taking it off. Only those instances change."""
 
-from collections.abc import Hashable
 from weakref import ref
 
 from torch import nn
@@ -17,7 +16,7 @@ def install(model: nn.Module) -> None:
     """Safe to repeat, also while other threads run the model."""
     sites = find_sites(model, stock_class)
     for module in sites:
-        if module is model or has_stock_capture(stock_class(module).forward):
+        if module is model or has_stock_capture(stock_class(module)):
             _require_class_forward(module)
     for module, site in sites.items():
         modules.remove_stock_capture(module)
@@ -39,7 +38,7 @@ def uninstall(model: nn.Module) -> None:
         modules.refresh_compiled_wrapper(module)
 
 
-def installed_for(model: nn.Module) -> Hashable:
+def installed_for(model: nn.Module) -> object:
     """Changes when `install` has to run again: a layer was added, removed or replaced, or a point registered."""
     return registry_revision(), tuple((ref(module), type(module)) for module in model.modules())
 

@@ -110,7 +110,7 @@ def _from_declaration(point: str, declared: Any) -> Any:
         return declared
     element = 0 if "hidden_states" in point else 1
     if isinstance(declared, str):
-        return OutputRecorder(None, index=element, class_name=declared)
+        return OutputRecorder(None, index=element, class_name=declared)  # type: ignore[arg-type]
     return OutputRecorder(declared, index=element)
 
 

@@ -43,7 +43,7 @@ def find_sites(model: nn.Module, stock_class: Callable[[nn.Module], type[nn.Modu
     matches = list(match_modules(model))
     sites = {match.module: Site(taps=tuple(match.taps)) for match in matches}
 
-    scopes = [module for module in sites if has_stock_capture(stock_class(module).forward)]
+    scopes = [module for module in sites if has_stock_capture(stock_class(module))]
     for scope in scopes:
         inside = _collected_by(scope, matches, scopes)
         sites[scope].layouts = {point: _layout(point, inside) for point in declared_points(inside[0].models[-1])}

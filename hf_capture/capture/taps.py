@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..compat.decorators import has_kernel_router, has_stock_capture, rebuild, with_own_code
+from ..compat.decorators import forward_owners, needs_rebuilding, rebuild, with_own_code
 from .collector import current_collector
 from .scope import collecting
 
@@ -29,7 +29,7 @@ class Tapped:
 
 
 def needs_rebuilt_forward(stock: type[nn.Module]) -> bool:
-    return has_stock_capture(stock.forward) or has_kernel_router(stock.forward)
+    return any(needs_rebuilding(owner.forward) for owner in forward_owners(stock))
 
 
 def twin_of(stock: type[nn.Module], mixin: type, rebuilt: bool) -> type[nn.Module]:
@@ -37,19 +37,23 @@ def twin_of(stock: type[nn.Module], mixin: type, rebuilt: bool) -> type[nn.Modul
     recipe = (stock, mixin, rebuilt)
     with _twins_lock:
         if recipe not in _twins:
-            namespace = {
-                "__module__": stock.__module__,
-                "__qualname__": stock.__qualname__,
-                "__doc__": stock.__doc__,
-                "__reduce_ex__": _reduce_twin,
-                "_capture_recipe": recipe,
-            }
+            members = {"__reduce_ex__": _reduce_twin, "_capture_recipe": recipe}
+            bases = [mixin, stock]
             if mixin is Tapped:
-                namespace["__call__"] = with_own_code(Tapped.__call__)
+                members["__call__"] = with_own_code(Tapped.__call__)
             if rebuilt:
-                namespace["forward"] = rebuild(stock.forward, collecting)
-            _twins[recipe] = type(stock.__name__, (mixin, stock), namespace)
+                members["forward"] = rebuild(stock.forward, collecting)
+            if rebuilt or mixin is not Tapped:
+                # Each of these lands just above its base in the method order, where `super().forward` finds it.
+                _, *shadowed = forward_owners(stock)
+                bases += [named_as(base, [base], forward=rebuild(base.forward, collecting)) for base in shadowed]
+            _twins[recipe] = named_as(stock, bases, **members)
         return _twins[recipe]
+
+
+def named_as(stock: type, bases: list[type], **members: Any) -> Any:
+    names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(stock.__name__, tuple(bases), names | members)
 
 
 def stock_class(module: nn.Module) -> type[nn.Module]:

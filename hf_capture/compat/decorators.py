@@ -26,12 +26,22 @@ def decorator_stack(function: Function) -> Iterator[Any]:
         layer = getattr(layer, "__wrapped__", None)
 
 
-def has_stock_capture(forward: Function) -> bool:
-    return any(layer.__code__ is _STOCK_CAPTURE_CODE for layer in decorator_stack(forward))
+def forward_owners(cls: type) -> Iterator[Any]:
+    """The class that defines `cls.forward`, then each base whose `forward` it reaches through `super()`."""
+    for base in cls.__mro__:
+        if "forward" in vars(base):
+            yield base
+            if not any("super" in layer.__code__.co_names for layer in decorator_stack(vars(base)["forward"])):
+                return
 
 
-def has_kernel_router(forward: Function) -> bool:
-    return any(_is_kernel_router(layer) for layer in decorator_stack(forward))
+def has_stock_capture(cls: type) -> bool:
+    layers = (layer for owner in forward_owners(cls) for layer in decorator_stack(owner.forward))
+    return any(layer.__code__ is _STOCK_CAPTURE_CODE for layer in layers)
+
+
+def needs_rebuilding(forward: Function) -> bool:
+    return any(layer.__code__ is _STOCK_CAPTURE_CODE or _is_kernel_router(layer) for layer in decorator_stack(forward))
 
 
 def uses_hub_kernels(module: object) -> bool:
@@ -41,7 +51,7 @@ def uses_hub_kernels(module: object) -> bool:
 
 def rebuild(forward: Any, capture: Callable[[Function, bool], Function]) -> Function:
     """Drop the kernel router, and put `capture(inner, tie_last_hidden_state)` where stock's capture was."""
-    if not has_stock_capture(forward) and not has_kernel_router(forward):
+    if not needs_rebuilding(forward):
         return forward
     inner = rebuild(forward.__wrapped__, capture)
     if _is_kernel_router(forward):

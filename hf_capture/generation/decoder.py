@@ -74,6 +74,8 @@ class Stepper:
     def _replay_over(self, buffers: StaticBuffers, names: tuple[str, ...], constants: dict[str, Any]) -> GuardedReplay:
         varying = self._options.dynamic is not False
         batch = buffers.specs[0].batch
+        for buffer in buffers.tensors if varying else ():
+            let_vary(buffer, 0, 2)
         sizes = batch > 1 if varying else (batch, buffers.capacity)
         layout = tuple(spec[1:] for spec in buffers.specs)
         compiled = self._decoder.compiled_step((sizes, layout, names, tuple(constants.items())), self._options)
@@ -126,8 +128,6 @@ def _call_step(
     tensors: dict[str, Tensor],
 ) -> Any:
     if varying:
-        for buffer in buffers:
-            let_vary(buffer, 0, 2)
         for tensor in tensors.values():
             let_vary(tensor, tensor.ndim - 2, tensor.ndim - 1)
     return compiled(forward, model, buffers, position, tensors, constants)

@@ -10,8 +10,9 @@ from transformers import GenerationMixin, PreTrainedModel
 from ..capture.call import call_with_capture
 from ..capture.install import Root
 from ..capture.scope import collecting
+from ..capture.taps import named_as
 from ..compat.decorators import rebuild, with_own_code
-from ..compat.modules import STOCK_COMPILED_STATE
+from ..compat.modules import STOCK_COMPILED_STATE, set_class
 from ..generation.decoding import running_decoding
 from .decoding_mixin import DecodingMixin, announcing_inputs, checking_generate
 from .state import STATE, state_of
@@ -46,6 +47,17 @@ class CaptureMixin(DecodingMixin, Root):
             model_class.generate = checking_generate(model_class.generate)
             model_class.prepare_inputs_for_generation = announcing_inputs(model_class.prepare_inputs_for_generation)
         model_class.__init__ = _installing_init(model_class.__init__)
+
+    @classmethod
+    def from_pretrained(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        """Transformers converts old checkpoint keys for its own classes alone, so load under the stock class's name."""
+        stock = next(base for base in cls.__mro__ if base.__module__.startswith("transformers."))
+        # Transformers guards a custom `_init_weights` from overwriting loaded weights, but not a stock one.
+        if stock is cls or cls._init_weights is not stock._init_weights:
+            return super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
+        loaded = named_as(stock, [cls]).from_pretrained(*args, **kwargs)
+        set_class(loaded[0] if kwargs.get("output_loading_info") else loaded, cls)
+        return loaded
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Reached through `super().forward` from a subclass's own `forward`."""

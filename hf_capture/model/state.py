@@ -1,7 +1,6 @@
 """What a capturing model keeps that a copy or a pickle of it must not."""
 
 import threading
-from collections.abc import Hashable
 from typing import Any
 
 from ..capture.install import install, installed_for
@@ -13,7 +12,7 @@ STATE = "_capture_state"
 class ModelState:
     def __init__(self) -> None:
         self.decoder = Decoder()
-        self._installed_for: Hashable = None
+        self._installed_for: object = None
         self._lock = threading.Lock()
 
     def keep_installed(self, model: Any) -> None:

@@ -85,7 +85,8 @@ def identifying_run() -> Iterator[list[Hashable]]:
 
     While these stay the same, a recording of the call is still good.
     """
-    _last_run.identity = identity = []
+    identity: list[Hashable] = []
+    _last_run.identity = identity
     try:
         yield identity
     finally:
@@ -97,7 +98,8 @@ def _backend(options: CompileOptions) -> compiler.Backend:
         announce_compiling()
         if options.backend == "inductor":
             rewrite_one_row_linears(graph)
-            settings = {**dict(options.inductor), _CUDA_GRAPHS: False}
+            # Dynamo's guards have already checked every input's size.
+            settings = {"size_asserts": False, **dict(options.inductor), _CUDA_GRAPHS: False}
             compiled = compiler.compile_with_inductor(graph, example_inputs, settings)
         elif isinstance(options.backend, str):
             compiled = compiler.named_backend(options.backend)(graph, example_inputs)

@@ -7,7 +7,7 @@ reading the tensors that the leaf first held. Here an object is opened, known to
 import dataclasses
 import enum
 from collections import OrderedDict, defaultdict
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format
 class _Constant:
     value: Any = dataclasses.field(compare=False)
     # Not the value itself: 1, 1.0 and True are equal, as are 0.0 and -0.0, and NaN is not equal to itself.
-    identity: Hashable
+    identity: Any
 
 
 class _Container(NamedTuple):

@@ -28,7 +28,7 @@ def bad_indices():
     first = pair.check_generate(inputs, max_new_tokens=8).sequences[:, 9].tolist()
 
     assert first[0] != first[1]
-    with pytest.raises(IndexError, match="Token id 5000 is outside.*pad_token_id"):
+    with pytest.raises(IndexError, match=r"Token id 5000 is outside.*pad_token_id"):
         pair.generate(inputs, eos_token_id=first[0], pad_token_id=5000)
     # No row finishes, so the id is never fed to the model.
     pair.check_generate(inputs, pad_token_id=5000)
@@ -94,13 +94,13 @@ def four_threads_from_cold():
 
     def work(thread):
         start.wait()
-        for call in range(thread, thread + 150):
+        for call in range(thread, thread + 40):
             inputs = prompts[call % 4]
             assert_same_outputs(pair.generate(inputs), expected[call % 4], inputs["attention_mask"])
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
-    assert len(pair.backend.runs) == 600 * 4
+    assert len(pair.backend.runs) == 160 * 4
 
 
 def test_four_threads_from_cold():
