@@ -13,16 +13,26 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["hf_capture", "hf_capture.*"]),
-    package_data={"hf_capture": ["py.typed"]},
+    package_data={"hf_capture": ["py.typed", "trace/page.html"]},
     python_requires=">=3.11",
     install_requires=[
         "torch>=2.11,<3",
         "transformers>=5.17,<6",
         "accelerate>=1.1",
         "safetensors>=0.8",
+        "psutil>=5.9",
     ],
     extras_require={
-        "test": ["pytest>=8", "parameterized>=0.9", "build>=1"],
+        "plot": ["matplotlib>=3.7"],
+        "test": [
+            "matplotlib>=3.7",
+            "peft",
+            "playwright",
+            "pytest-xdist",
+            "pytest>=8",
+            "parameterized>=0.9",
+            "build>=1",
+        ],
         "lint": ["ruff", "mypy"],
     },
 )

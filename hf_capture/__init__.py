@@ -9,21 +9,43 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .capture.registry import register_points
+    from .capture.select import Select
     from .model.loading import CaptureModel
     from .model.mixin import CaptureMixin
     from .runtime.graphs import graphed
     from .runtime.notices import FallbackError, FallbackWarning
+    from .runtime.report import CompileReport
+    from .runtime.scalars import dynamic_scalars
+    from .runtime.watching import watch_compile
+    from .trace.trace import Trace
 
 __version__ = "0.1.0"
-__all__ = ["CaptureMixin", "CaptureModel", "FallbackError", "FallbackWarning", "graphed", "register_points"]
+__all__ = [
+    "CaptureMixin",
+    "CaptureModel",
+    "CompileReport",
+    "FallbackError",
+    "FallbackWarning",
+    "Select",
+    "Trace",
+    "dynamic_scalars",
+    "graphed",
+    "register_points",
+    "watch_compile",
+]
 
 _MODULE_OF = {
     "CaptureMixin": ".model.mixin",
     "CaptureModel": ".model.loading",
+    "CompileReport": ".runtime.report",
     "FallbackError": ".runtime.notices",
     "FallbackWarning": ".runtime.notices",
+    "Select": ".capture.select",
+    "Trace": ".trace.trace",
+    "dynamic_scalars": ".runtime.scalars",
     "graphed": ".runtime.graphs",
     "register_points": ".capture.registry",
+    "watch_compile": ".runtime.watching",
 }
 
 

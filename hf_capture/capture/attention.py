@@ -1,7 +1,7 @@
-"""`sdpa` attention that can also give its weights.
+"""`sdpa` attention that can also give its weights, and its queries, keys and values.
 
 The fused kernel never forms the weights, so they are derived from the same queries, keys and mask, for the wanted
-layers alone. A query that may see no key gets zeros, as its output does from the kernel.
+layers, heads and rows alone.
 """
 
 from typing import Any
@@ -10,11 +10,45 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from .collector import current_collector
+from .collector import Channel, Open, current_collector
+from .keywords import STATE_POINTS
+from .weights import Scoring, all_weights, grouped_matmul, selected_weights, through_selection
 
-NAME = "hf_capture_sdpa"
+SDPA = "hf_capture_sdpa"
+EAGER = "hf_capture_eager"
 
 _stock_attention = AttentionInterface()
+
+
+class ConfigView:
+    """A live view of a config that reports our attention in place of stock's.
+
+    Only attention modules get it. Masks, the rest of the model and any stock model that shares the config still see
+    the stock name, and `set_attn_implementation` keeps working.
+    """
+
+    def __init__(self, viewed: Any, may_turn_eager: bool) -> None:
+        vars(self).update(viewed=viewed, may_turn_eager=may_turn_eager)
+
+    @property
+    def _attn_implementation(self) -> str | None:
+        name = self.viewed._attn_implementation
+        if name == "eager":
+            opened = current_collector().open
+            wants_states = opened is not None and any(point in opened.routed for point in STATE_POINTS)
+            return EAGER if wants_states or self.may_turn_eager else name
+        return SDPA if name == "sdpa" else name
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.viewed, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.viewed, name, value)
+
+    def __repr__(self) -> str:
+        return repr(self.viewed)
 
 
 def attend(
@@ -27,36 +61,54 @@ def attend(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    site = module._capture_site
+    site, opened = module._capture_site, current_collector().open
+    _report_states(opened, site.weight_points, query, key, value)
     kwargs.pop("output_attentions", None)
     kwargs.update(dropout=dropout, scaling=scaling)
+    scoring = _scoring(module, query, key, attention_mask, kwargs)
 
     # Soft-capping, sinks and the like are not in the fused kernel, so its output would be wrong too.
     if any(kwargs.get(name) is not None for name in site.eager_keywords):
-        mask = _explicit_mask(module, query, key, attention_mask, kwargs)
-        if mask is not None and mask.dtype == torch.bool:
-            mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
-        return site.eager_attention(module, query, key, value, mask, **kwargs)
+        return site.eager_attention(module, query, key, value, _additive(scoring), **kwargs)
 
-    wanted = _wants_weights(site.weight_points)
+    wanting = _wanting(opened, site.weight_points)
+    view = wanting[0].view if len(wanting) == 1 else None
     is_one_query = query.shape[2] == 1
     # For one query on a CPU, two small products beat the fused kernel, whether or not the weights are wanted.
     is_unfused = is_one_query and query.device.type == "cpu"
-    weights = None
-    if wanted or is_unfused:
-        mask = _explicit_mask(module, query, key, attention_mask, kwargs)
-        weights = _weights(query, key, mask, scaling, kwargs.get("position_bias"))
-        # Gradients must flow through the weights that are returned, and dropout must be the same in both.
-        if is_unfused or weights.requires_grad or dropout > 0:
-            weights = nn.functional.dropout(weights, dropout) if dropout > 0 else weights
-            output = _grouped_matmul(weights.to(value.dtype), value).transpose(1, 2).contiguous()
-            return output, weights if wanted else None
-    is_shared_by_heads = kwargs.get("position_bias") is None and (
-        attention_mask is None or attention_mask.shape[1] == 1
+    # Gradients must flow through the weights that are returned, and dropout must be the same in both.
+    has_gradient = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in (query, key, scoring.bias, attention_mask)
     )
-    if is_one_query and is_shared_by_heads:
-        return fused_one_query(query, key, value, attention_mask, dropout, scaling), weights
-    return _stock_attention["sdpa"](module, query, key, value, attention_mask, **kwargs)[0], weights
+    if is_unfused or (wanting and (has_gradient or dropout > 0)):
+        weights = all_weights(scoring)
+        weights = nn.functional.dropout(weights, dropout) if dropout > 0 else weights
+        if has_gradient and view is not None and view.is_narrower():
+            part, weights = through_selection(weights, view)
+            wanting[0].prepared = view.finish(part)
+        output = grouped_matmul(weights.to(value.dtype), value).transpose(1, 2).contiguous()
+        return output, weights if wanting else None
+
+    returned = None
+    if view is not None:
+        wanting[0].prepared = selected_weights(scoring, view)
+    elif wanting:
+        returned = all_weights(scoring)
+    if is_one_query and scoring.bias is None and (attention_mask is None or attention_mask.shape[1] == 1):
+        return fused_one_query(query, key, value, attention_mask, dropout, scaling), returned
+    return _stock_attention["sdpa"](module, query, key, value, attention_mask, **kwargs)[0], returned
+
+
+def attend_eagerly(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """The model's own eager attention, with its inputs reported."""
+    site = module._capture_site
+    _report_states(current_collector().open, site.weight_points, query, key, value)
+    if module.config.may_turn_eager:
+        # Whisper's `generate` switches a shared config to eager, perhaps after another thread made an `sdpa` mask.
+        attention_mask = _additive(_scoring(module, query, key, attention_mask, kwargs))
+    return site.eager_attention(module, query, key, value, attention_mask, *args, **kwargs)
 
 
 def fused_one_query(
@@ -69,41 +121,43 @@ def fused_one_query(
     return output.reshape(output.shape[0], 1, heads, value.shape[-1])
 
 
-def _wants_weights(points: tuple[str, ...]) -> bool:
-    channels = [current_collector().channel(point) for point in points]
-    return any(channel is not None and channel.wants_next() for channel in channels)
+def _wanting(opened: Open | None, points: tuple[str, ...]) -> list[Channel]:
+    if opened is None:
+        return []
+    return [channel for point in points for channel in opened.receivers(point) if channel.wants_next()]
 
 
-def _explicit_mask(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Any:
-    """An `sdpa` mask may be `None` and leave causality to the kernel."""
+def _report_states(opened: Open | None, points: tuple[str, ...], query: Tensor, key: Tensor, value: Tensor) -> None:
+    if opened is None or "attentions" not in points:
+        return
+    for point, states in zip(STATE_POINTS, (query, key, value), strict=True):
+        if point in opened.routed:
+            channel = opened.routed[point]
+            if not channel.wants_next():
+                channel.add(None)
+            elif opened.slot is None or point == "queries":
+                channel.add(states[:, :, -query.shape[2] :].transpose(1, 2).clone())
+            else:
+                channel.add(states.index_select(2, opened.slot.reshape(1)).transpose(1, 2))
+
+
+def _scoring(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Scoring:
     is_causal = kwargs.get("is_causal")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-    if mask is None and is_causal and query.shape[2] > 1:
-        return torch.ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril()
-    return mask
+    is_causal = True if mask is None and is_causal and query.shape[2] > 1 else False  # noqa: SIM210
+    return Scoring(query, key, mask, is_causal, kwargs.get("scaling"), kwargs.get("position_bias"))
 
 
-def _weights(query: Tensor, key: Tensor, mask: Tensor | None, scaling: float | None, bias: Tensor | None) -> Tensor:
-    scores = _grouped_matmul(query, key.transpose(2, 3)) * (query.shape[-1] ** -0.5 if scaling is None else scaling)
-    if bias is not None:
-        scores = scores + bias
-    if mask is not None and mask.dtype == torch.bool:
-        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
-    elif mask is not None:
-        scores = scores + mask
-    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(query.dtype)
-    return weights * mask if mask is not None and mask.dtype == torch.bool else weights
+def _additive(scoring: Scoring) -> Tensor | None:
+    """The mask as eager attention expects it."""
+    mask, dtype = scoring.explicit_mask(), scoring.query.dtype
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
 
 
-def _grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
-    """Heads that share keys and values become extra rows, so that nothing is repeated in memory."""
-    batch, heads, rows, width = per_head.shape
-    kv_heads = per_kv_head.shape[1]
-    product = per_head.reshape(batch, kv_heads, heads // kv_heads * rows, width) @ per_kv_head
-    return product.reshape(product.shape[0], heads, rows, product.shape[-1])
-
-
-AttentionInterface.register(NAME, attend)
-# A name that the mask registry does not know silently gets no mask.
-AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+for _name, _function, _stock_name in ((SDPA, attend, "sdpa"), (EAGER, attend_eagerly, "eager")):
+    AttentionInterface.register(_name, _function)
+    # A name that the mask registry does not know silently gets no mask.
+    AttentionMaskInterface.register(_name, AttentionMaskInterface()[_stock_name])

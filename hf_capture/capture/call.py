@@ -1,61 +1,152 @@
-"""One call of the outermost model: its request is checked on the way in, and its result on the way out."""
+"""One `forward` call of the outermost model: its request is checked on the way in, and its result on the way out."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .collector import current_collector
-from .plan import STANDARD_POINTS, Layers, parse_keywords, pick
-from .scope import drain, open_channel
+import torch
+from torch import Tensor
+
+from ..compat.caches import cache_in, is_static, past_length
+from ..trace.joining import last_positions
+from ..trace.outputs import with_trace
+from ..trace.source import Source
+from .budget import estimate, require_room
+from .gathering import Found, Reading, gather, missing, select_late, stock_keywords
+from .keywords import STATE_POINTS, read_request
+from .plan import Plan, Want, resolve
+from .views import Columns, View
 
 
 def call_with_capture(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    site = model._capture_site
-    request = parse_keywords(kwargs, (*STANDARD_POINTS, *site.extra_layouts))
-    kwargs = {name: value for name, value in kwargs.items() if name.removeprefix("output_") not in site.extra_layouts}
-    shared = {}
-    for point, layers in request.items():
-        if point in site.extra_layouts:
-            shared[point] = open_channel(point, layers, site.extra_layouts[point])
-        else:
-            kwargs[f"output_{point}"] = True if site.threads_by_hand else layers
+    extras = model._capture_site.extra_points
+    request = read_request(kwargs, extras)
+    kwargs = {name: value for name, value in kwargs.items() if name != "capture" and name[7:] not in extras}
+    if request.is_empty():
+        return gather(model, lambda: forward(model, *args, **kwargs), (), Reading(None))[0]
 
-    # A call made from inside another, by a hook for instance, must not add to the outer call's channels.
-    collector = current_collector()
-    outer_own, outer_shared = collector.own, collector.shared
-    collector.own, collector.shared = None, shared
-    try:
-        outputs = forward(model, *args, **kwargs)
-    finally:
-        collector.own, collector.shared = outer_own, outer_shared
+    plan = resolve(model, request, generating=False)
+    kwargs = {name: value for name, value in kwargs.items() if name.removeprefix("output_") not in request.outputs}
+    kwargs |= stock_keywords(plan)
+    as_tuple = _wants_tuple(model, kwargs)
+    if as_tuple and any(want.series.member == "captured" for want in plan):
+        raise ValueError("A tuple has no place for what capture or a registered point asks for. Use return_dict=True.")
+    if as_tuple and any(want.route != "stock" for want in plan):
+        kwargs["return_dict"] = True
 
-    for point, layers in request.items():
-        if point in shared:
-            _require_dict(model, outputs, point)
-            outputs[point] = drain(model, point, shared[point], site.extra_layouts[point])
-        elif site.threads_by_hand and layers is not True:
-            _require_dict(model, outputs, point)
-            _keep_only(outputs, point, layers)
-        if isinstance(outputs, Mapping) and not _holds(outputs, point):
-            raise ValueError(
-                f"output_{point} was asked for, but {type(model).__name__} produced no {point}. "
-                "If it has modules that compute them, name these with hf_capture.register_points."
+    inputs = dict(zip(model._capture_parameters, args, strict=False)) | kwargs
+    tensors = _token_tensors(model, inputs)
+    reading = _reading(plan, inputs, tensors)
+    if reading.shape is not None and not torch.compiler.is_dynamo_compiling():
+        _require_room(model, plan, reading, int(tensors.get("past", 0)))
+    outputs, found = gather(model, lambda: forward(model, *args, **kwargs), plan, reading)
+    if not isinstance(outputs, Mapping):
+        if any(want.route != "stock" for want in plan):
+            raise TypeError(
+                f"{type(model).__name__} returned a {type(outputs).__name__}, which has no place for a selection. "
+                "Use a forward that returns a ModelOutput."
             )
-    return outputs
+        return outputs
+    outputs = _with_results(model, outputs, plan, found, tensors)
+    return outputs.to_tuple() if as_tuple else outputs
 
 
-def _require_dict(model: Any, outputs: Any, point: str) -> None:
-    if not isinstance(outputs, dict):
-        raise TypeError(
-            f"{type(model).__name__} returned a {type(outputs).__name__}, which has no place for the {point} that "
-            "you asked for. Use return_dict=True, with a forward that returns a ModelOutput or a dict."
-        )
+def _wants_tuple(model: Any, kwargs: dict[str, Any]) -> bool:
+    asked = kwargs.get("return_dict")
+    return (getattr(model.config, "return_dict", True) if asked is None else asked) is False
 
 
-def _keep_only(outputs: Any, point: str, layers: Layers) -> None:
-    for name, values in list(outputs.items()):
-        if layers is not True and name.endswith(point) and isinstance(values, tuple | list) and values:
-            wanted = pick(point, layers, range(len(values)), len(values))
-            outputs[name] = tuple(value if keep else None for value, keep in zip(values, wanted, strict=True))
+def _token_tensors(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """What the trace needs of the inputs. Copied, because callers reuse their buffers."""
+    has_encoder = any(name.startswith("decoder_") for name in model._capture_parameters)
+    prefix = "decoder_" if has_encoder else ""
+    names = {"token_ids": f"{prefix}input_ids", "mask": f"{prefix}attention_mask"}
+    if has_encoder:
+        names |= {"encoder_token_ids": "input_ids", "encoder_mask": "attention_mask"}
+    tensors = {key: inputs[name].clone() for key, name in names.items() if _has_dims(inputs.get(name), 2)}
+    embeds = inputs.get(f"{prefix}inputs_embeds")
+    tokens = tensors.get("token_ids", embeds if _has_dims(embeds, 3) else None)
+    if tokens is None and has_encoder and _has_dims(inputs.get("labels"), 2):
+        tokens = inputs["labels"]
+    if tokens is None:
+        # The mask of an image or of audio covers something other than the model's tokens.
+        return {key: tensor for key, tensor in tensors.items() if key != "mask"}
+    tensors["shape"] = tokens.new_empty(tokens.shape[0], tokens.shape[1], 0, dtype=torch.bool)
+    if (cache := cache_in(inputs)) is not None:
+        tensors["past"] = past_length(cache)
+    return tensors
+
+
+def _has_dims(value: Any, count: int) -> bool:
+    return isinstance(value, Tensor) and value.ndim == count
+
+
+def _reading(plan: Plan, inputs: dict[str, Any], tensors: dict[str, Any]) -> Reading:
+    if any(want.point in STATE_POINTS[1:] for want in plan) and is_static(cache_in(inputs)):
+        raise ValueError("forward cannot find the new keys and values in a static cache. Pass a dynamic one, or none.")
+    shape = None if "shape" not in tensors else (tensors["shape"].shape[0], tensors["shape"].shape[1])
+    return Reading(shape, {want.key: _columns(want, tensors.get("mask"), shape) for want in plan})
+
+
+def _columns(want: Want, mask: Tensor | None, shape: tuple[int, int] | None) -> Columns:
+    tokens = want.series.tokens
+    if isinstance(tokens, slice):
+        if shape is not None and not torch.compiler.is_dynamo_compiling() and not range(shape[1])[tokens]:
+            raise IndexError(f"tokens={tokens} selects nothing: the input has columns 0 to {shape[1] - 1}.")
+        return tokens
+    if tokens in ("all", "prompt"):
+        return None
+    return slice(-1, None) if mask is None or shape is None else last_positions(mask[:, -shape[1] :])
+
+
+def _require_room(model: Any, plan: Plan, reading: Reading, past: int) -> None:
+    assert reading.shape is not None
+    batch, read = reading.shape
+    queries = {
+        key: read if columns is None else len(range(read)[columns]) if isinstance(columns, slice) else 1
+        for key, columns in reading.columns.items()
+    }
+    # A model that declares nothing may use any of several names for one point.
+    counted = tuple(want for want in plan if want.key == want.point or want.key in model._capture_site.fields)
+    require_room(estimate(model, counted, batch, queries, read, past + read), "This capture")
+
+
+def _with_results(model: Any, outputs: Any, plan: Plan, found: Found, tensors: dict[str, Any]) -> Any:
+    fields: dict[str, Any] = {}
+    tensors["values"] = {}
+    for want in plan:
+        if want.key in found:
+            (fields if want.series.in_output else tensors["values"])[want.key] = stock_layout(want, found[want.key])
+    for want in {want.point: want for want in plan}.values():
+        if want.route == "late":
+            _select_in_parts(outputs, want, found)
+        if not any(other.point == want.point and other.key in found for other in plan) and not _holds(
+            outputs, want.point
+        ):
+            raise missing(model, want.point)
+    return with_trace(outputs, fields, Source(tuple(want.series for want in plan if want.key in found), tensors))
+
+
+def stock_layout(want: Want, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Transformers gives router logits as `[batch * tokens, experts]`."""
+    if (
+        want.point != "router_logits"
+        or want.route == "stock"
+        or want.series.is_reduced
+        or want.series.side != "decoder"
+    ):
+        return values
+    return tuple(value if value is None or value.ndim != 3 else value.flatten(0, 1) for value in values)
+
+
+def _select_in_parts(outputs: Any, want: Want, done: Found) -> None:
+    """Models with several towers return their values under other names, or nested."""
+    for name, value in list(outputs.items()):
+        if isinstance(value, Mapping):
+            _select_in_parts(value, want, {})
+        elif name.endswith(want.point) and name not in done and isinstance(value, tuple | list) and value:
+            if want.select.tokens != "all":
+                raise ValueError(f"{name} follows tokens of its own, so this model takes only tokens='all'.")
+            outputs[name] = select_late(want, value, View(want.series, want.select, None, None))
 
 
 def _holds(outputs: Mapping[str, Any], point: str) -> bool:

@@ -9,6 +9,10 @@ This code runs eagerly, inside graphs and across graph breaks, and behaves the s
 import threading
 from typing import Any
 
+from torch import Tensor
+
+from .views import View
+
 
 class _Turn:
     """One expected arrival."""
@@ -21,11 +25,13 @@ class _Turn:
 class Channel:
     """The values of one point in one call, in order of arrival."""
 
-    def __init__(self, wanted: tuple[bool, ...] | None) -> None:
+    def __init__(self, wanted: tuple[bool, ...] | None, view: View | None = None, is_registered: bool = False) -> None:
         """`wanted` has a flag for each expected arrival. With `None`, everything that arrives is kept."""
-        self.wanted = wanted
+        self.wanted, self.view, self.is_registered = wanted, view, is_registered
         self.started = False
         self.has_gap = False
+        # Attention computes the selected part alone, and leaves it here to stand for its module's next value.
+        self.prepared: Tensor | None = None
         self._kept: Any = None
         # The turn after the end absorbs any surplus, so that it shows as a miscount.
         self._end = turn = _Turn(False, _Turn(False, None))
@@ -39,12 +45,24 @@ class Channel:
     def add(self, value: Any) -> None:
         self.started = True
         if self.wants_next():
-            if value is None:
+            if self.prepared is not None:
+                self._kept, self.prepared = (self.prepared, self._kept), None
+            elif value is None:
                 self.has_gap = True
             else:
-                self._kept = (value, self._kept)
+                self._kept = (value if self.view is None else self.view.apply(value), self._kept)
         if self._turn is not None and self._turn.following is not None:
             self._turn = self._turn.following
+
+    def replace_last(self, value: Any) -> None:
+        if self._kept is not None and (self.wanted is None or self.wanted[-1]):
+            self._kept = (value if self.view is None else self.view.apply(value), self._kept[1])
+
+    def fork(self) -> "Channel":
+        """An empty channel that wants the same from here on."""
+        fork = Channel(None, self.view, self.is_registered)
+        fork._turn, fork.started = self._turn, self.started
+        return fork
 
     def is_complete(self) -> bool:
         return self._turn is None or (self._turn is self._end and not self.has_gap)
@@ -64,19 +82,38 @@ class Channel:
 Channels = dict[str, Channel]
 
 
+class Open:
+    """The channels that are open at one place in a call.
+
+    Attributes:
+        own: What the innermost model gives its caller, as stock's capture would.
+        routed: What it gives straight to the outermost call, so that a selection never changes what models see.
+        shared: All of the outermost call's channels. Registered points and module paths reach them from any depth.
+        slot: Over a static cache, where this token's key and value are.
+    """
+
+    def __init__(self, own: Channels, routed: Channels, shared: Channels, slot: Tensor | None = None) -> None:
+        self.own, self.routed, self.shared, self.slot = own, routed, shared, slot
+
+    def channels(self, point: str) -> list[Channel]:
+        return [group[point] for group in (self.own, self.routed) if point in group]
+
+    def receivers(self, point: str) -> list[Channel]:
+        """Also the channel of a registered point, which takes values from every inner model."""
+        is_registered = point in self.shared and self.shared[point].is_registered
+        return self.channels(point) + ([self.shared[point]] if is_registered else [])
+
+    def fork(self) -> "Open":
+        groups = (self.own, self.routed, self.shared)
+        own, routed, shared = ({point: channel.fork() for point, channel in group.items()} for group in groups)
+        return Open(own, routed, shared, self.slot)
+
+
 class Collector:
-    """One thread's open channels: the innermost scope's own, and those that the outermost model shares with it."""
+    """One thread's state. `open` is `None` wherever nothing is being captured."""
 
     def __init__(self) -> None:
-        self.own: Channels | None = None
-        self.shared: Channels | None = None
-
-    def channel(self, point: str) -> Channel | None:
-        if self.own is not None and point in self.own:
-            return self.own[point]
-        if self.shared is not None and point in self.shared:
-            return self.shared[point]
-        return None
+        self.open: Open | None = None
 
 
 class _PerThread(threading.local):

@@ -6,24 +6,32 @@ from torch import nn
 
 from ..compat import modules
 from ..compat.decorators import has_stock_capture, uses_hub_kernels
-from . import attention
+from .attention import ConfigView
 from .registry import registry_revision
 from .sites import Site, find_sites
-from .taps import Tapped, needs_rebuilt_forward, stock_class, twin_of
+from .taps import PATH, Root, Tapped, needs_rebuilt_forward, stock_class, twin_of
 
 
 def install(model: nn.Module) -> None:
     """Safe to repeat, also while other threads run the model."""
-    sites = find_sites(model, stock_class)
+    # A capturing model inside this one looks after its own modules, and is asked in the stock way.
+    inner = [module for module in model.modules() if module is not model and isinstance(module, Root)]
+    foreign = {module for root in inner for module in root.modules()}
+    sites = find_sites(model, stock_class, can_route=not inner)
+    sites = {module: site for module, site in sites.items() if module not in foreign}
     for module in sites:
         if module is model or has_stock_capture(stock_class(module)):
             _require_class_forward(module)
+    paths = {module: modules.plain_path(f".{path}")[1:] for path, module in model.named_modules()}
+    may_turn_eager = model.config.is_encoder_decoder and modules.attention_implementation(model.config) == "sdpa"  # type: ignore[union-attr]
     for module, site in sites.items():
         modules.remove_stock_capture(module)
-        if module is model or isinstance(module, Root):
+        if vars(module).get(PATH, paths[module]) != paths[module]:
+            del vars(module)[PATH]
+        if module is model:
             vars(module)["_capture_site"] = site
         else:
-            _install_site(module, site)
+            _install_site(module, site, bool(may_turn_eager))
     for module in sites:
         modules.refresh_compiled_wrapper(module)
 
@@ -31,8 +39,9 @@ def install(model: nn.Module) -> None:
 def uninstall(model: nn.Module) -> None:
     for module in model.modules():
         modules.set_class(module, stock_class(module))
-        vars(module).pop("_capture_site", None)
-        if isinstance(config := vars(module).get("config"), modules.RenamedSdpa):
+        for name in ("_capture_site", PATH):
+            vars(module).pop(name, None)
+        if isinstance(config := vars(module).get("config"), ConfigView):
             vars(module)["config"] = config.viewed
     for module in model.modules():
         modules.refresh_compiled_wrapper(module)
@@ -40,23 +49,20 @@ def uninstall(model: nn.Module) -> None:
 
 def installed_for(model: nn.Module) -> object:
     """Changes when `install` has to run again: a layer was added, removed or replaced, or a point registered."""
-    return registry_revision(), tuple((ref(module), type(module)) for module in model.modules())
+    kinds = ((ref(module), stock_class(module), isinstance(module, Root)) for module in model.modules())
+    return registry_revision(), tuple(kinds)
 
 
-class Root:
-    """Marks a model whose class already wraps `forward` for capture, as the outermost model's does."""
-
-
-def _install_site(module: nn.Module, site: Site) -> None:
+def _install_site(module: nn.Module, site: Site, may_turn_eager: bool) -> None:
     stock = stock_class(module)
     rebuilt = needs_rebuilt_forward(stock) and not uses_hub_kernels(module)
     if site != Site() or rebuilt or stock is not type(module):
         vars(module)["_capture_site"] = site
-    if site.taps or rebuilt:
+    if site.taps or rebuilt or hasattr(module, "gradient_checkpointing"):
         modules.set_class(module, twin_of(stock, Tapped, rebuilt))
     config = vars(module).get("config")
-    if site.weight_points and config is not None and not isinstance(config, modules.RenamedSdpa):
-        vars(module)["config"] = modules.RenamedSdpa(config, attention.NAME)
+    if site.weight_points and config is not None and not isinstance(config, ConfigView):
+        vars(module)["config"] = ConfigView(config, may_turn_eager)
 
 
 def _require_class_forward(module: nn.Module) -> None:

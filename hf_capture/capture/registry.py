@@ -56,13 +56,12 @@ class Match:
 
 
 def match_modules(module: nn.Module, path: str = "", models: tuple[PreTrainedModel, ...] = ()) -> Iterator[Match]:
-    """Every module with its taps, parents first. The innermost model's declarations apply, and any model's extras."""
+    """Every module with its taps, parents first. Registrations replace the innermost model's declarations."""
     if isinstance(module, PreTrainedModel):
         models = (*models, module)
-    recorders: dict[str, list[Any]] = {}
-    for model in models:
-        recorders.update(extra_points(model))
-    recorders.update(declared_points(models[-1]))
+    recorders = declared_points(models[-1])
+    for model in reversed(models):
+        recorders.update(_registered_for(model))
 
     match = Match(module, path, models)
     for point, alternatives in recorders.items():
@@ -76,10 +75,8 @@ def match_modules(module: nn.Module, path: str = "", models: tuple[PreTrainedMod
 
 
 def declared_points(model: PreTrainedModel) -> dict[str, list[Any]]:
-    """The model's own declarations, with the user's replacements."""
-    registered = _registered_for(model)
     return {
-        point: registered.get(point) or [_from_declaration(point, one) for one in _as_list(declared)]
+        point: [_from_declaration(point, one) for one in _as_list(declared)]
         for point, declared in declared_recorders(model).items()
     }
 

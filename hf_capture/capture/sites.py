@@ -2,24 +2,27 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from ..compat.decorators import has_stock_capture
 from ..compat.modules import eager_attention_of, named_parameters_of
+from ..trace.source import Side
+from .fields import Field, Layout, fields_of, find_stacks, text_sizes
+from .keywords import STANDARD_POINTS
 from .registry import Match, Tap, declared_points, extra_points, match_modules
 
 # The arguments whose effect on the weights `attention.py` reproduces.
 _REPRODUCED = ("attention_mask", "dropout", "scaling", "is_causal", "position_bias")
 
 
-@dataclass
-class Layout:
-    """The layer number of each value that a point is expected to give, in order."""
+class Sizes(NamedTuple):
+    """What the config says of the text model, for a model that declares no points."""
 
-    numbers: list[int] = field(default_factory=list)
-    depth: int = 0
+    depth: int | None = None
+    heads: int | None = None
+    width: int | None = None
 
 
 @dataclass
@@ -29,28 +32,64 @@ class Site:
     taps: tuple[Tap, ...] = ()
     # On a model: the points that its forward collects.
     layouts: dict[str, Layout] = field(default_factory=dict)
-    # On the outermost model: the registered points, which it collects from every depth.
-    extra_layouts: dict[str, Layout] = field(default_factory=dict)
-    # On the outermost model: whether nothing below it is collected, because outputs are passed up by hand.
-    threads_by_hand: bool = False
+    # On a model: for each point that it gives straight to the outermost call, the key of that call's channel.
+    routes: dict[str, str] = field(default_factory=dict)
     # On an attention module: the points that its weights feed, and when only its own eager function is exact.
     weight_points: tuple[str, ...] = ()
     eager_attention: Callable[..., Any] | None = None
     eager_keywords: tuple[str, ...] = ()
 
 
-def find_sites(model: nn.Module, stock_class: Callable[[nn.Module], type[nn.Module]]) -> dict[nn.Module, Site]:
+@dataclass
+class RootSite(Site):
+    """The outermost model's."""
+
+    fields: dict[str, Field] = field(default_factory=dict)
+    extra_points: tuple[str, ...] = ()
+    # Where the encoder and the decoder are, and whether there are other inner models.
+    stack_paths: dict[Side, str] = field(default_factory=dict)
+    has_towers: bool = False
+    sizes: Sizes = field(default_factory=Sizes)
+
+    @property
+    def has_stacks(self) -> bool:
+        return bool(self.stack_paths)
+
+
+def find_sites(
+    model: Any, stock_class: Callable[[nn.Module], type[nn.Module]], *, can_route: bool
+) -> dict[nn.Module, Site]:
     matches = list(match_modules(model))
     sites = {match.module: Site(taps=tuple(match.taps)) for match in matches}
+    root = sites[model] = RootSite(taps=sites[model].taps, sizes=Sizes(*text_sizes(model.config)))
 
     scopes = [module for module in sites if has_stock_capture(stock_class(module))]
     for scope in scopes:
         inside = _collected_by(scope, matches, scopes)
         sites[scope].layouts = {point: _layout(point, inside) for point in declared_points(inside[0].models[-1])}
-    sites[model].threads_by_hand = not scopes
-    extras = [point for match in matches if match.module is match.models[-1] for point in extra_points(match.module)]
-    sites[model].extra_layouts = {point: _layout(point, matches) for point in extras}
+    _mark_attention(matches, sites)
 
+    with_layers = [scope for scope in scopes if any(layout.numbers for layout in sites[scope].layouts.values())]
+    stacks = find_stacks(model, with_layers)
+    paths = {module: path for path, module in model.named_modules()}
+    for side, stack in stacks.items():
+        site = sites[stack]
+        attending = sum("attentions" in sites[module].weight_points for module in stack.modules())
+        has_states = 0 < attending == len(site.layouts.get("attentions", Layout()).numbers)
+        for point, (key, found) in fields_of(stack, side, len(stacks) > 1, site.layouts, has_states).items():
+            found.is_routed &= can_route
+            site.routes[point], root.fields[key] = key, found
+        root.stack_paths[side] = paths[stack]
+    root.has_towers = len(with_layers) > len(stacks) > 0
+
+    extras = [point for match in matches if match.module is match.models[-1] for point in extra_points(match.module)]
+    root.extra_points = tuple(point for point in dict.fromkeys(extras) if point not in STANDARD_POINTS)
+    for point in extras:
+        root.fields[point] = Field(point, "decoder", _layout(point, matches), is_registered=True)
+    return sites
+
+
+def _mark_attention(matches: list[Match], sites: dict[nn.Module, Site]) -> None:
     for match in matches:
         points = tuple(tap.point for tap in match.taps if tap.point.endswith("attentions"))
         for module in match.module.modules() if points else ():
@@ -59,7 +98,6 @@ def find_sites(model: nn.Module, stock_class: Callable[[nn.Module], type[nn.Modu
                 site.weight_points += points
                 site.eager_attention = eager
                 site.eager_keywords = tuple(name for name in named_parameters_of(eager)[5:] if name not in _REPRODUCED)
-    return sites
 
 
 def _collected_by(scope: nn.Module, matches: list[Match], scopes: list[nn.Module]) -> list[Match]:
@@ -74,7 +112,7 @@ def _layout(point: str, matches: list[Match]) -> Layout:
     sources = [(match, tap) for match in matches for tap in match.taps if tap.point == point]
     if point == "hidden_states":
         count = len(sources) + bool(sources and sources[0][1].starts_with_input)
-        return Layout(list(range(count)), count)
+        return Layout(tuple(range(count)), count)
     blocks = [match for match in matches if any(tap.point == "hidden_states" for tap in match.taps)]
     numbers = [
         number
@@ -82,9 +120,9 @@ def _layout(point: str, matches: list[Match]) -> Layout:
         for number, block in enumerate(blocks)
         if source is block or _is_below(source, block)
     ]
-    if len(numbers) != len(sources):
-        return Layout(list(range(len(sources))), len(sources))
-    return Layout(numbers, len(blocks))
+    if not len(numbers) == len(set(numbers)) == len(sources):
+        return Layout(tuple(range(len(sources))), len(sources))
+    return Layout(tuple(numbers), len(blocks))
 
 
 def _is_below(match: Match, ancestor: Match) -> bool:

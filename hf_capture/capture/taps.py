@@ -1,31 +1,71 @@
 """The subclasses that submodules are given, so that they report to the collector."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from ..compat.decorators import forward_owners, needs_rebuilding, rebuild, with_own_code
-from .collector import current_collector
+from ..compat.modules import CHECKPOINT_FUNCTION, refresh_compiled_wrapper, set_class
+from .checkpointing import checkpoint_property
+from .collector import Channel, current_collector
 from .scope import collecting
+from .sites import Site
 
 _twins: dict[tuple[Any, ...], type[nn.Module]] = {}
 _twins_lock = threading.RLock()
 
 
+PATH = "_capture_path"
+
+
+class Root:
+    """Marks a model whose class already wraps `forward` for capture, as the outermost model's does."""
+
+
 class Tapped:
     """Taps `__call__`, not a hook, so that the value is the one that the next module gets, after every user hook."""
 
+    _capture_site = Site()
+    _capture_path: str | None = None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = super().__call__(*args, **kwargs)  # type: ignore[misc]
-        collector = current_collector()
-        for point, element, starts_with_input in self._capture_site.taps:  # type: ignore[attr-defined]
-            channel = collector.channel(point)
-            if channel is not None:
+        opened = current_collector().open
+        if opened is None:
+            return output
+        if opened.shared and self._capture_path in opened.shared:
+            output = _report_output(opened.shared[self._capture_path], output)
+        for point, element, starts_with_input in self._capture_site.taps:
+            for channel in opened.receivers(point):
                 if starts_with_input and not channel.started:
                     channel.add(args[0] if args else kwargs["hidden_states"])
                 channel.add(output[element] if isinstance(output, tuple) else output)
         return output
+
+
+def _report_output(channel: Channel, output: Any) -> Any:
+    """Reports a copy, because models change some outputs in place."""
+    value = output[0] if isinstance(output, tuple | list | ModelOutput) else output
+    if not isinstance(value, Tensor):
+        channel.add(value)
+        return output
+    copy = value.clone()
+    channel.add(copy)
+    if not copy.requires_grad or not (output is value or type(output) is tuple):
+        return output
+    # The model goes on from the copy, so that gradients reach it.
+    return copy.clone() if output is value else (copy.clone(), *output[1:])
+
+
+def tap_calls(model: nn.Module, modules: Iterable[nn.Module]) -> None:
+    untapped = [module for module in modules if not isinstance(module, Tapped)]
+    for module in untapped:
+        set_class(module, twin_of(type(module), Tapped, False))
+    for module in model.modules() if untapped else ():
+        refresh_compiled_wrapper(module)
 
 
 def needs_rebuilt_forward(stock: type[nn.Module]) -> bool:
@@ -37,10 +77,11 @@ def twin_of(stock: type[nn.Module], mixin: type, rebuilt: bool) -> type[nn.Modul
     recipe = (stock, mixin, rebuilt)
     with _twins_lock:
         if recipe not in _twins:
-            members = {"__reduce_ex__": _reduce_twin, "_capture_recipe": recipe}
+            members: dict[str, Any] = {"__reduce_ex__": _reduce_twin, "_capture_recipe": recipe}
             bases = [mixin, stock]
             if mixin is Tapped:
                 members["__call__"] = with_own_code(Tapped.__call__)
+                members[CHECKPOINT_FUNCTION] = checkpoint_property
             if rebuilt:
                 members["forward"] = rebuild(stock.forward, collecting)
             if rebuilt or mixin is not Tapped:

@@ -1,6 +1,7 @@
 """Reading and writing Transformers' key-value caches."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,6 +23,29 @@ _DYNAMIC_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 _STATIC_LAYERS = (StaticLayer, StaticSlidingWindowLayer)
 
 
+def cache_in(inputs: Mapping[str, Any]) -> Any:
+    """The cache among a call's keywords, under any name that it has had."""
+    caches = [inputs.get(name) for name in (CACHE, "past_key_values", "cache_params")]
+    return next((cache for cache in caches if cache is not None), None)
+
+
+def self_attention_part(cache: Any) -> Any:
+    return getattr(cache, "self_attention_cache", cache)
+
+
+def is_static(cache: Any) -> bool:
+    return any(hasattr(layer, "max_cache_len") for layer in getattr(self_attention_part(cache), "layers", ()))
+
+
+def past_length(cache: Any) -> Any:
+    """The number of tokens in the cache now, or 0 if it does not count them."""
+    try:
+        length = cache.get_seq_length()
+    except (AttributeError, ValueError):
+        return 0
+    return length.clone() if isinstance(length, torch.Tensor) else length
+
+
 def is_plain_dynamic(cache: Any) -> bool:
     """Whether the cache is keys and values alone, so that static buffers can stand in for it."""
     return type(cache) is DynamicCache and _has_only(cache, _DYNAMIC_LAYERS)
@@ -33,12 +57,25 @@ def is_plain_static(cache: Any) -> bool:
 
 def window_of(layer: Any) -> int | None:
     """The most keys that a dynamic layer shows to one query, if it slides."""
-    return layer.sliding_window if layer.is_sliding else None
+    return layer.sliding_window if getattr(layer, "is_sliding", False) else None
 
 
 def capacity_of(cache: Any) -> int | None:
     """The most tokens that a static cache can take. Layers that hold a whole window never run out."""
-    return min((layer.max_cache_len for layer in cache.layers if not layer.is_sliding), default=None)
+    layers = [layer for layer in self_attention_part(cache).layers if hasattr(layer, "max_cache_len")]
+    return min((layer.max_cache_len for layer in layers if not layer.is_sliding), default=None)
+
+
+def windows_of(cache: Any) -> list[int | None]:
+    return [window_of(layer) for layer in getattr(self_attention_part(cache), "layers", ())]
+
+
+def growing_states(cache: Any) -> list[torch.Tensor]:
+    """The keys and values whose length differs between steps or between calls."""
+    parts = (self_attention_part(cache), getattr(cache, "cross_attention_cache", None))
+    layers = [layer for part in parts for layer in getattr(part, "layers", ()) if isinstance(layer, DynamicLayer)]
+    states = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+    return [tensor for tensor in states if isinstance(tensor, torch.Tensor) and tensor.ndim > 2]
 
 
 def held_states(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:

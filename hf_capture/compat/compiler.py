@@ -9,7 +9,9 @@ from torch import fx
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+# Dynamo runs a function with this mark once, for real, and takes its result as a constant.
+at_trace_time = torch.compiler.assume_constant_result
+plain_tensor_rules = torch._C.DisableTorchFunctionSubclass
 
 
 def named_backend(name: str) -> Backend:
@@ -63,11 +65,9 @@ def is_missing_compiler(error: BaseException) -> bool:
     return type(root_cause(error)).__name__ == "InvalidCxxCompiler"
 
 
+def is_recompile_limit(error: BaseException) -> bool:
+    return type(error).__name__ == "FailOnRecompileLimitHit"
+
+
 def is_backend_failure(error: BaseException) -> bool:
     return root_cause(error) is not error
-
-
-def traced_line(error: BaseException) -> str | None:
-    """The innermost line outside torch that Dynamo was tracing when it gave up."""
-    frames = [frame for frame in getattr(error, "real_stack", None) or () if _TORCH_FOLDER not in frame.filename]
-    return f"{frames[-1].name} ({frames[-1].filename}:{frames[-1].lineno})" if frames else None

@@ -62,10 +62,10 @@ def rebuild(forward: Any, capture: Callable[[Function, bool], Function]) -> Func
     return _rewrap(forward, inner)
 
 
-def with_own_code(function: Any, closure: tuple[CellType, ...] | None = None) -> Function:
+def with_own_code(function: Any, closure: tuple[CellType, ...] | None = None, name: str | None = None) -> Function:
     """A copy that Dynamo counts separately: its graphs and its recompile limit belong to the code object."""
     copy = FunctionType(
-        function.__code__.replace(),
+        function.__code__.replace(co_name=name or function.__code__.co_name),
         function.__globals__,
         function.__name__,
         function.__defaults__,

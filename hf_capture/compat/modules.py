@@ -20,6 +20,10 @@ STOCK_COMPILED_STATE = ("_compiled_call", "_last_compile_config")
 POINTS_ASKED_WITH_ATTENTIONS = ("cross_attentions", "mask_decoder_attentions")
 
 
+# Transformers sets this on each module that checkpoints its work.
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+
+
 def declared_recorders(model: nn.Module) -> dict[str, Any]:
     return getattr(model, "_can_record_outputs", None) or {}
 
@@ -32,31 +36,10 @@ def attention_implementation(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
-class RenamedSdpa:
-    """A live view of a config that reports another name in place of "sdpa".
-
-    Only attention modules get it. Masks, the rest of the model and any stock model that shares the config still see
-    "sdpa", and `set_attn_implementation` keeps working.
-    """
-
-    def __init__(self, viewed: Any, sdpa_name: str) -> None:
-        vars(self).update(viewed=viewed, sdpa_name=sdpa_name)
-
-    @property
-    def _attn_implementation(self) -> str | None:
-        name = self.viewed._attn_implementation
-        return self.sdpa_name if name == "sdpa" else name
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.viewed, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.viewed, name, value)
-
-    def __repr__(self) -> str:
-        return repr(self.viewed)
+def restore_attention_implementation(config: Any, name: str | None) -> None:
+    """Whisper's `generate` switches to eager attention for timestamps, and does not switch back."""
+    if name == "sdpa" and attention_implementation(config) == "eager":
+        config._attn_implementation = name
 
 
 def eager_attention_of(module: nn.Module) -> Callable[..., Any] | None:
@@ -97,6 +80,17 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")
 
 
+def call_uncompiled(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):
+        return module._call_impl(*args, **kwargs)
+    if has_user_hooks(module):
+        raise ValueError(
+            f"generate cannot run the hooks of a {type(module).__name__} whose forward you compiled. "
+            "Use model.compile(), or leave the model uncompiled: generate compiles its own step."
+        )
+    return type(module).forward(module, *args, **kwargs)
+
+
 def has_replaced_forward(module: nn.Module) -> bool:
     """Whether an instance attribute, other than Accelerate's, hides the class's `forward`."""
     forward = vars(module).get("_old_forward" if has_device_hook(module) else "forward")
@@ -115,8 +109,27 @@ def set_class(module: nn.Module, cls: type[nn.Module]) -> None:
 
 def refresh_compiled_wrapper(module: nn.Module) -> None:
     """`torch.compile(child)` keeps the child's bound `__call__`, which is stale once the child's class changes."""
-    if isinstance(module, torch._dynamo.OptimizedModule):
-        module._initialize()
+    if is_compiled_wrapper(module):
+        module._initialize()  # type: ignore[operator]
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return isinstance(module, torch._dynamo.OptimizedModule)
+
+
+def compiled_module_inside(module: nn.Module) -> Any:
+    """The module that `torch.compile(module)` wrapped, or the module itself."""
+    return vars(module)["_modules"].get("_orig_mod", module)
+
+
+def remove_compilation(module: nn.Module) -> None:
+    """Undo each of the three ways to compile a module, at every depth."""
+    if is_compiled_in_place(module):
+        module._compiled_call_impl = None
+        vars(module).pop("forward", None)
+    for name, child in module.named_children():
+        module.add_module(name, compiled_module_inside(child))
+        remove_compilation(compiled_module_inside(child))
 
 
 def plain_path(path: str) -> str:

@@ -1,19 +1,23 @@
-"""One run of one of Transformers' decoding loops, with its one-token forwards sent to the compiled step."""
+"""One run of one of Transformers' decoding loops. The loop chooses the tokens, and its forward passes come here."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from transformers import CompileConfig, GenerationConfig
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, StoppingCriteriaList
 
-from ..compat.caches import CACHE, capacity_of, is_callers, is_plain_static
-from ..runtime.compiling import CannotCompile, CompileOptions
-from .chunks import join_chunks
-from .decoder import Decoder, Forward, Stepper
-from .lease import Lease
+from ..capture.gathering import Found, run_pass
+from ..capture.plan import Plan
+from ..compat.caches import cache_in, is_callers, past_length, windows_of
+from ..compat.generation import dropped_mask_length
+from .decoder import Decoder
+from .inputs import InputNames
 from .limits import Limits
-from .obstacles import cache_obstacle, input_obstacle, model_obstacle
-from .staging import copy_contents, dynamic_copy
+from .staging import Staging
+from .stepper import Stepper
+from .transcript import Transcript
 
 
 class _Running(threading.local):
@@ -28,106 +32,111 @@ def running_decoding(model: object) -> "Decoding | None":
     return decoding if decoding is not None and decoding.model is model else None
 
 
-def report_uncompiled(decoder: Decoder, reason: str, compile_config: CompileConfig | None) -> None:
-    strict = compile_config is not None and compile_config.fullgraph
-    decoder.fallbacks.report("decoding without its compiled step", reason, strict=strict)
-
-
 class Decoding:
-    def __init__(self, model: Any, forward: Forward, decoder: Decoder, config: GenerationConfig) -> None:
-        self.model = model
-        self._forward, self._decoder, self._config = forward, decoder, config
-        self._limits: Limits | None = None
-        self._lease: Lease | None = None
-        self._stepper: Stepper | None = None
-        self._chunks: list[dict[str, Any]] | None = None
-        self._is_prefilled = False
-        self._step_is_next = False
-        if not config.disable_compile:
-            asked = config.compile_config or CompileConfig()
-            options = CompileOptions.resolve(asked.backend, asked.mode, asked.options, asked.dynamic)
-            self._stepper = Stepper(model, forward, decoder, options, asked.fullgraph)
+    def __init__(
+        self, model: Any, decoder: Decoder, plan: Plan, prompt: Tensor, kwargs: dict[str, Any], *, has_drafts: bool
+    ) -> None:
+        """With `has_drafts`, a pass reads guessed tokens, and the next pass shows how many were accepted."""
+        self.model, self._kwargs, self._has_drafts = model, kwargs, has_drafts
+        self._config: GenerationConfig = kwargs["generation_config"]
+        self._names = InputNames.of(model)
+        self._staging = Staging(model, kwargs, wants_weights=any(want.series.is_attention for want in plan))
+        self._limits = Limits(model, self._staging.capacity)
+        not_static = "assisted decoding reads several tokens in a step." if has_drafts else None
+        self._stepper = Stepper(model, decoder, self._config, not_static)
+        rows_are_final = not has_drafts and (self._config.num_beams or 1) == 1
+        self.transcript = Transcript(model, plan, self._prompt_mask(prompt), rows_are_final=rows_are_final)
+        if plan and rows_are_final and len(prompt) > 1:
+            kwargs["stopping_criteria"] = _NotingFinishes(kwargs["stopping_criteria"], self.transcript.finished)
+        # How many tokens have been read, or none before the first pass.
+        self.length: int | None = None
+        self.prompt_is_aligned = True
+        self._draft: tuple[Found, range, list[int | None]] | None = None
+        self._is_prefilling = self._pass_is_next = False
 
-    def run(self, loop: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        given = kwargs.get(CACHE)
-        is_staged = is_plain_static(given)
-        if is_staged:
-            kwargs = {**kwargs, CACHE: dynamic_copy(given, self.model.config)}
-        elif self._config.output_attentions and _pads_keys(given):
-            raise ValueError(
-                f"Attention weights over this {type(given).__name__} would be padded to its capacity. "
-                "Pass a dynamic cache, or none."
-            )
-        if not self.model.config.is_encoder_decoder:
-            self._limits = Limits(self.model, capacity_of(given) if is_staged else None)
-        if self._stepper is not None:
-            self.fall_back(model_obstacle(self.model))
-
+    def run(self, loop: Callable[..., Any]) -> Any:
         outer, _running.decoding = _running.decoding, self
         try:
-            result = loop(**kwargs)
+            result = loop(**self._staging.kwargs_for_loop(self._kwargs))
         finally:
             _running.decoding = outer
-            self._end_lease(keep_contents=bool(self._config.return_dict_in_generate) or is_callers(given))
-        if is_staged:
-            copy_contents(kwargs[CACHE], given)
-            if isinstance(result, dict):
-                result[CACHE] = given
-        return result
+            is_kept = bool(self._config.return_dict_in_generate) or is_callers(cache_in(self._kwargs))
+            self._stepper.end(keep_cache=is_kept)
+        return self._staging.give_back(result)
 
     def prefill(self, stock_prefill: Callable[[], Any]) -> Any:
-        self._chunks = [] if self._config.prefill_chunk_size else None
+        self._is_prefilling = True
         outputs = stock_prefill()
-        if self._chunks is not None and len(self._chunks) > 1:
-            join_chunks(self._chunks, outputs)
-        self._chunks, self._is_prefilled = None, True
+        self._is_prefilling = False
+        self.transcript.join_prompt()
+        self.prompt_is_aligned = self.length == self.transcript.prompt_mask.shape[1]
         return outputs
 
-    def expect(self, inputs: Mapping[str, Any]) -> None:
-        """Check the inputs that the loop is about to pass to the model, and decide how they will run."""
-        cache = inputs.get(CACHE)
-        if self._lease is not None and cache is not self._lease.cache:
-            self._end_lease()
-        beyond_limit = None if self._limits is None else self._limits.check(dict(inputs))
-        if self._is_prefilled and self._stepper is not None:
-            self.fall_back(
-                beyond_limit
-                or (cache_obstacle(self.model, cache) if self._lease is None else None)
-                or input_obstacle(dict(inputs), cache.get_seq_length())  # type: ignore[union-attr]
-            )
-        self._step_is_next = True
+    def expect_pass(self) -> None:
+        self._pass_is_next = True
 
-    def claims_call(self) -> bool:
-        """True once after `expect`. Other calls, such as a logits processor's, are ordinary forwards."""
-        claimed, self._step_is_next = self._step_is_next, False
-        return claimed
+    def expects_pass(self) -> bool:
+        """True between the loop's preparing its inputs and passing them. Other calls are ordinary forwards."""
+        return self._pass_is_next
 
     def forward(self, kwargs: dict[str, Any]) -> Any:
-        if self._is_prefilled and self._stepper is not None:
-            if self._lease is None:
-                self._lease = Lease(kwargs[CACHE], self._decoder.pool)
-            try:
-                return self._stepper.step(self._lease, kwargs)
-            except CannotCompile as failure:
-                self.fall_back(str(failure))
-        outputs = self._forward(self.model, kwargs)
-        if self._chunks is not None:
-            self._chunks.append({name: outputs.get(name) for name in ("attentions", "hidden_states")})
+        self._pass_is_next = False
+        beyond_limit = self._limits.check(kwargs)
+        is_first = self.length is None
+        read = self._positions_read(kwargs)
+        if is_first:
+            self.transcript.require_room_for(read, max(0, (self._config.min_new_tokens or 0) - 1))
+        else:
+            self._stepper.stop_compiling(beyond_limit)
+        self.length = read.stop
+
+        if self._has_drafts:
+            self.accept_drafts(read.start)
+            plan = self.transcript.step_plan(read)
+            outputs, found = self._stepper.uncompiled(kwargs, plan) if is_first else self._stepper.step(kwargs, plan)
+            self._draft = (found, read, windows_of(cache_in(kwargs)))
+        elif is_first or self._is_prefilling:
+            outputs, found = run_pass(self.model, kwargs, *self.transcript.prompt_pass(read))
+            self.transcript.add_prompt(found, read)
+        else:
+            outputs, found = self._stepper.step(kwargs, self.transcript.step_plan(read[-1:]))
+            self.transcript.add_step(found, read, read)
         return outputs
 
-    def fall_back(self, reason: str | None) -> None:
-        """If there is a reason, run the rest of this call as stock does."""
-        if reason is not None and self._stepper is not None:
-            self._stepper = None
-            self._end_lease()
-            report_uncompiled(self._decoder, reason, self._config.compile_config)
+    def accept_drafts(self, end: int) -> None:
+        """Keep the last pass's tokens up to `end`, as the steps that plain decoding would have taken."""
+        if self._draft is not None:
+            (found, read, windows), self._draft = self._draft, None
+            first_end = max(read.start + 1, self.transcript.prompt_mask.shape[1])
+            for stop in range(first_end, end + 1):
+                self.transcript.add_step(
+                    found, read, range(read.start if stop == first_end else stop - 1, stop), windows
+                )
 
-    def _end_lease(self, *, keep_contents: bool = True) -> None:
-        lease, self._lease = self._lease, None
-        if lease is not None:
-            lease.end(keep_contents=keep_contents)
+    def _positions_read(self, kwargs: dict[str, Any]) -> range:
+        tokens = (self._names.shape_in(kwargs) or (0, 1))[1]
+        if self.length is None or self._has_drafts:
+            start = int(past_length(cache_in(kwargs)))
+        else:
+            start = self.length if self._is_prefilling else self.length + 1 - tokens
+        return range(start, start + tokens)
+
+    def _prompt_mask(self, prompt: Tensor) -> Tensor:
+        mask, embeds = self._kwargs.get(self._names.mask), self._kwargs.get(self._names.embeds)
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            return mask.clone()
+        length = dropped_mask_length(self._config) or (prompt if embeds is None else embeds).shape[1]
+        return torch.ones(len(prompt), length, dtype=torch.bool, device=prompt.device)
 
 
-def _pads_keys(cache: Any) -> bool:
-    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
-    return any(hasattr(layer, "max_cache_len") for layer in layers)
+class _NotingFinishes(StoppingCriteriaList):
+    """The tokens do not show where a row ended: any criterion may stop it, and its padding may be a real token."""
+
+    def __init__(self, criteria: Any, finished: list[Tensor]) -> None:
+        super().__init__(criteria)
+        self._finished = finished
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_done = super().__call__(*args, **kwargs)
+        self._finished.append(is_done | self._finished[-1] if self._finished else is_done.clone())
+        return is_done

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.caches import CACHE
+from ..capture.fields import part_of, setting
+from ..compat.caches import cache_in, past_length
+from .inputs import InputNames
 
 # Some tables begin with rows that no position uses.
 _MAX_POSITION_OFFSET = 2
@@ -25,45 +27,49 @@ def require_prompt(prompt: Any, embeds: Any) -> None:
 
 
 class Limits:
-    """The vocabulary, the positions and the cache capacity of one decoder-only call."""
+    """The vocabulary, the positions and the cache capacity of one call's decoder."""
 
     def __init__(self, model: Any, capacity: int | None) -> None:
         config = model.config.get_text_config(decoder=True)
-        tokens = model.get_input_embeddings()
+        decoder = part_of(model, "get_decoder") if model.config.is_encoder_decoder else model
+        tokens = part_of(decoder, "get_input_embeddings")
+        self._names = InputNames.of(model)
         self._name = type(model).__name__
         self._capacity = capacity
         self._vocabulary: int | None = getattr(tokens, "num_embeddings", None)
         # Rotary angles are computed, so they have no last position.
         self._positions: int | None = None
         if not getattr(config, "rope_parameters", None):
-            self._positions = getattr(config, "max_position_embeddings", None)
+            self._positions = setting(config, "max_target_positions") or setting(config, "max_position_embeddings")
+        if self._positions is not None and self._positions < 1:
+            self._positions = None
         self._positions_are_learned = self._positions is not None and any(
             isinstance(module, nn.Embedding)
             and module is not tokens
             and 0 <= module.num_embeddings - self._positions <= _MAX_POSITION_OFFSET
-            for module in model.modules()
+            for module in decoder.modules()
         )
 
     def check(self, inputs: dict[str, Any]) -> str | None:
         """Raise if the inputs pass a limit. If they may pass one, return a reason to run them uncompiled."""
-        ids, embeds, cache = inputs.get("input_ids"), inputs.get("inputs_embeds"), inputs.get(CACHE)
+        ids, embeds, cache = inputs.get(self._names.ids), inputs.get(self._names.embeds), cache_in(inputs)
         tokens = embeds if ids is None else ids
         if tokens is None:
             return None
         if tokens.shape[1] == 0:
             raise ValueError("The cache already holds the whole prompt. Pass at least one token that it has not seen.")
-        if ids is not None and self._vocabulary is not None:
+        if ids is not None and ids.ndim == 2 and self._vocabulary is not None:
             self._check_ids(ids, self._vocabulary)
         if self._capacity is None and self._positions is None:
             return None
 
-        length = tokens.shape[1] + (0 if cache is None else int(cache.get_seq_length()))
+        length = tokens.shape[1] + int(past_length(cache))
         if self._capacity is not None and length > self._capacity:
             raise ValueError(
                 f"The static cache that you passed has a capacity of {self._capacity} tokens, and this step needs "
                 f"{length}. Raise its max_cache_len, lower max_new_tokens, or pass no cache."
             )
-        positions = inputs.get("position_ids")
+        positions = inputs.get(self._names.positions)
         last = length - 1 if positions is None else int(positions.max())
         if self._positions is None or last < self._positions:
             return None

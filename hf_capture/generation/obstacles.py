@@ -1,30 +1,22 @@
-"""Why a model, a cache or a step cannot be compiled. Each reason reads well after "because"."""
+"""Why a step cannot be compiled, or cannot run over static buffers. Each reason reads well after "because"."""
 
 from typing import Any
 
 from torch import Tensor
+from transformers import EncoderDecoderCache
+from transformers.utils import ModelOutput
 
 from ..compat import modules
-from ..compat.caches import CACHE, is_plain_dynamic, window_of
+from ..compat.caches import CACHE, is_plain_dynamic, self_attention_part, window_of
 from ..runtime.nested import is_constant
+from .inputs import InputNames
 
 
-def model_obstacle(model: Any) -> str | None:
+def compile_obstacle(model: Any) -> str | None:
     name = type(model).__name__
-    implementation = modules.attention_implementation(model.config.get_text_config(decoder=True))
     quantizer = getattr(model, "hf_quantizer", None)
-    if model.config.is_encoder_decoder:
-        return f"{name} is an encoder-decoder model, and only decoder-only models are compiled."
-    if not modules.declares_static_cache_support(model):
-        return f"{name} does not declare that it works over a static cache."
-    if implementation not in ("sdpa", "eager"):
-        return f"{name} uses {implementation!r} attention. Call model.set_attn_implementation('sdpa')."
     if quantizer is not None and not quantizer.is_compileable:
         return f"the quantized weights of {name} do not support torch.compile."
-    if modules.is_compiled_in_place(model):
-        return (
-            f"you compiled the forward of {name} yourself, so each step goes to yours. `generate` needs no such call."
-        )
     if modules.has_global_hooks():
         return "a global module hook is registered, and a compiled step would skip it. Remove the hook."
     for path, module in model.named_modules():
@@ -35,33 +27,51 @@ def model_obstacle(model: Any) -> str | None:
     return None
 
 
-def cache_obstacle(model: Any, cache: Any) -> str | None:
+def static_obstacle(model: Any, cache: Any) -> str | None:
+    name, config = type(model).__name__, model.config.get_text_config(decoder=True)
+    implementation = modules.attention_implementation(config)
+    if not modules.declares_static_cache_support(model):
+        return f"{name} does not declare that it works over a static cache."
+    if implementation not in ("sdpa", "eager"):
+        return f"{name} uses {implementation!r} attention. Call model.set_attn_implementation('sdpa')."
     if cache is None:
         return "there is no key-value cache. Leave use_cache on."
-    if not is_plain_dynamic(cache):
-        kinds = ", ".join(sorted({type(layer).__name__ for layer in getattr(cache, "layers", ())}))
+    own = self_attention_part(cache)
+    if (type(cache) is EncoderDecoderCache) != bool(model.config.is_encoder_decoder) or not is_plain_dynamic(own):
+        kinds = ", ".join(sorted({type(layer).__name__ for layer in getattr(own, "layers", ())}))
         return f"a {type(cache).__name__} ({kinds}) holds more than keys and values on the model's device."
-    length = cache.get_seq_length()
-    if not length or any(layer.get_seq_length() != length or layer.keys.ndim != 4 for layer in cache.layers):
-        return f"the layers of {type(model).__name__} do not all cache the same tokens."
-    depth = model.config.get_text_config(decoder=True).num_hidden_layers
-    if len(cache.layers) != depth and any(window_of(layer) for layer in cache.layers):
-        return f"{type(model).__name__} shares sliding-window caches between layers."
+    if not _holds_the_same_tokens(own) or (
+        own is not cache and not _holds_the_same_tokens(cache.cross_attention_cache)
+    ):
+        return f"the layers of {name} do not all cache the same tokens."
+    if any(window_of(layer) for layer in own.layers) and len(own.layers) != config.num_hidden_layers:
+        return f"{name} shares sliding-window caches between layers."
     return None
 
 
-def input_obstacle(kwargs: dict[str, Any], length: int) -> str | None:
-    """`length` is the number of tokens in the cache."""
-    ids = kwargs.get("input_ids")
+def input_obstacle(names: InputNames, kwargs: dict[str, Any]) -> str | None:
+    ids = kwargs.get(names.ids)
     if ids is None or ids.shape[1:] != (1,):
         return "a step does not read exactly one token id for each row."
     for name, value in kwargs.items():
-        if name == "attention_mask" and value is not None:
-            fits = isinstance(value, Tensor) and value.shape == (len(ids), length + 1)
+        if name == names.mask and value is not None:
+            fits = isinstance(value, Tensor) and value.shape == (len(ids), kwargs[CACHE].get_seq_length() + 1)
+        elif name == "encoder_outputs":
+            tensors = (
+                [key for key, item in value.items() if isinstance(item, Tensor)]
+                if isinstance(value, ModelOutput)
+                else []
+            )
+            fits = tensors == ["last_hidden_state"]
         elif isinstance(value, Tensor):
-            fits = value.shape[-2:] in ((len(ids), 1), (1, 1))
+            fits = value.ndim == 2 if name == "attention_mask" else value.shape[-2:] in ((len(ids), 1), (1, 1))
         else:
             fits = name == CACHE or all(map(is_constant, value if isinstance(value, tuple) else (value,)))
         if not fits:
             return f"the step's input {name!r} is neither a constant nor one value for each row."
     return None
+
+
+def _holds_the_same_tokens(cache: Any) -> bool:
+    length = cache.get_seq_length()
+    return bool(length) and all(layer.get_seq_length() == length and layer.keys.ndim == 4 for layer in cache.layers)

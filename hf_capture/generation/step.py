@@ -1,14 +1,16 @@
-"""The function that is compiled: one token through the model, over static buffers."""
+"""The functions that are compiled: one step through the model, over static buffers or over its own cache."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
 
+from ..capture.gathering import Found, Reading, run_pass
+from ..capture.plan import Plan
 from ..compat.caches import CACHE
 from ..compat.compiler import assume_equal
+from .inputs import InputNames
 
 
 class Stacked(NamedTuple):
@@ -19,22 +21,40 @@ class Stacked(NamedTuple):
 
 
 def decode_one_token(
-    forward: Callable[..., Any],
     model: Any,
+    plan: Plan,
     buffers: list[Tensor],  # keys, values, keys, ...: [batch, kv_heads, capacity, dim]
+    fixed: list[Tensor],  # with an encoder: its output, then the keys and values of cross-attention
     position: Tensor,  # []: the number of tokens already in the buffers
     tensors: dict[str, Tensor],  # [batch, 1], and the attention mask as [batch, capacity]
     constants: dict[str, Any],
-) -> tuple[type, dict[str, Any]]:
-    batch, capacity = tensors["attention_mask"].shape
-    assume_equal(tensors["input_ids"].shape[0], batch)
+) -> tuple[type, dict[str, Any], dict[str, Any]]:
+    names = InputNames.of(model)
+    batch, capacity = tensors[names.mask].shape
+    assume_equal(tensors[names.ids].shape[0], batch)
     for buffer in buffers:
         assume_equal(buffer.shape[0], batch)
         assume_equal(buffer.shape[2], capacity)
 
-    cache = Cache(layers=[_BufferLayer(buffers[i], buffers[i + 1], position) for i in range(0, len(buffers), 2)])
-    outputs = forward(model, {**tensors, **constants, CACHE: cache})
-    return type(outputs), {name: _stack(value) for name, value in outputs.items() if name != CACHE}
+    kwargs = {**tensors, **constants, CACHE: _cache_over(buffers, position)}
+    if fixed:
+        for states in fixed[1:]:
+            assume_equal(states.shape[0], batch)
+            assume_equal(states.shape[2], fixed[1].shape[2])
+        kwargs[CACHE] = EncoderDecoderCache(kwargs[CACHE], _cache_over(fixed[1:], fixed[1].shape[2]))
+        kwargs["encoder_outputs"] = constants["encoder_outputs"](last_hidden_state=fixed[0])
+    outputs, found = run_pass(model, kwargs, plan, Reading((batch, 1), None, position))
+    kept = [name for name in outputs if name != CACHE and name not in found and not name.startswith("encoder_")]
+    return type(outputs), {name: _stack(outputs[name]) for name in kept}, {key: _stack(found[key]) for key in found}
+
+
+def decode_over_own_cache(model: Any, plan: Plan, kwargs: dict[str, Any]) -> tuple[Any, Found]:
+    """The model sees what it sees in stock, so this is right for any kind of cache. Its sizes change at every step."""
+    return run_pass(model, kwargs, plan, Reading(InputNames.of(model).shape_in(kwargs)))
+
+
+def _cache_over(buffers: list[Tensor], length: Any) -> Cache:
+    return Cache(layers=[_BufferLayer(buffers[i], buffers[i + 1], length) for i in range(0, len(buffers), 2)])
 
 
 def unstack(value: Any) -> Any:
@@ -63,7 +83,7 @@ class _BufferLayer(CacheLayerMixin):
     is_compileable = True
     is_sliding = False
 
-    def __init__(self, keys: Tensor, values: Tensor, position: Tensor) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, position: Any) -> None:
         self.keys: Tensor = keys
         self.values: Tensor = values
         self.is_initialized = True

@@ -1,37 +1,47 @@
-"""The overrides of `GenerationMixin`. Its loops stay in charge: these only surround them with a `Decoding`."""
+"""The overrides of `GenerationMixin`. Its loops stay in charge: these only surround them."""
 
 import copy
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+import torch
 from transformers import GenerationConfig, GenerationMixin
 
-from ..capture.call import call_with_capture
-from ..capture.plan import parse_layers
+from ..capture.keywords import STANDARD_POINTS, Request, read_request
+from ..capture.plan import resolve
+from ..compat import modules
 from ..compat.caches import STATIC_IMPLEMENTATIONS
-from ..generation.decoding import Decoding, report_uncompiled, running_decoding
+from ..compat.decorators import with_own_code
+from ..compat.generation import ENCODING_METHOD
+from ..generation.call import LOOP_POINTS, GenerateCall, current_call
+from ..generation.decoding import running_decoding
 from ..generation.limits import require_prompt
+from ..generation.stepper import UNCOMPILED
 from .state import state_of
 
 Method = Callable[..., Any]
 
 
-def _in_decoding(name: str, obstacle: str | None = None) -> Method:
+def _call_of(model: Any) -> GenerateCall:
+    """A loop that is called directly has no `generate` around it."""
+    return current_call(model) or GenerateCall(model, state_of(model).decoder, ())
+
+
+def _in_decoding(name: str, *, has_drafts: bool = False) -> Method:
     # `generate` reads a loop's signature to decide what to pass it.
     @wraps(getattr(GenerationMixin, name))
-    def loop(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = state_of(self)
-        state.keep_installed(self)
-        decoding = Decoding(self, _uncompiled_forward, state.decoder, kwargs["generation_config"])
-        decoding.fall_back(obstacle)
-        return decoding.run(partial(getattr(super(DecodingMixin, self), name), *args), kwargs)
+    def loop(self: Any, input_ids: torch.Tensor, **kwargs: Any) -> Any:
+        return _call_of(self).decode(
+            getattr(super(DecodingMixin, self), name), input_ids, kwargs, has_drafts=has_drafts
+        )
 
     return loop
 
 
-def _uncompiled_forward(model: Any, kwargs: dict[str, Any]) -> Any:
-    return call_with_capture(model, type(model)._capture_forward, (), kwargs)
+def _encoding(self: Any, inputs_tensor: Any, model_kwargs: Any, model_input_name: Any, generation_config: Any) -> Any:
+    stock = partial(getattr(super(DecodingMixin, self), ENCODING_METHOD), inputs_tensor, model_kwargs, model_input_name)
+    return _call_of(self).encode(stock, inputs_tensor, model_kwargs.get("attention_mask"), generation_config)
 
 
 class DecodingMixin:
@@ -39,36 +49,12 @@ class DecodingMixin:
 
     _sample = _in_decoding("_sample")
     _beam_search = _in_decoding("_beam_search")
-    _assisted_decoding = _in_decoding("_assisted_decoding", "assisted decoding reads several tokens in a step.")
+    _assisted_decoding = _in_decoding("_assisted_decoding", has_drafts=True)
 
     def _prepare_generation_config(self: Any, generation_config: GenerationConfig | None, **kwargs: Any) -> Any:
-        sources = [vars(config) for config in (generation_config, self.generation_config) if config is not None]
-
-        def setting(name: str) -> Any:
-            return next((source[name] for source in (kwargs, *sources) if source.get(name) is not None), None)
-
-        changes: dict[str, Any] = {}
-        for point in ("attentions", "hidden_states"):
-            if (layers := parse_layers(point, setting(f"output_{point}"))) is not None:
-                # With only ids to return, nothing needs capturing.
-                returned = setting("return_dict_in_generate") is not False
-                changes |= {f"output_{point}": returned and layers, "return_dict_in_generate": returned}
-        if parse_layers("router_logits", kwargs.get("output_router_logits")) is not None:
-            raise ValueError(
-                "generate does not return router logits. "
-                "Call model(out.sequences, output_router_logits=True) on its result."
-            )
-
-        if generation_config is None:
-            kwargs |= changes
-        elif changes:
-            # Stock warns when a config and keywords are mixed.
-            generation_config = copy.copy(generation_config)
-            vars(generation_config).update(changes)
-            kwargs = {name: value for name, value in kwargs.items() if name not in changes}
         config, model_kwargs = super()._prepare_generation_config(generation_config, **kwargs)  # type: ignore[misc]
         # Stock deep-copies the config, and a copied backend would be compiled for again on every call.
-        config.compile_config = setting("compile_config")
+        config.compile_config = _settings(self, generation_config, kwargs).get("compile_config")
         return config, model_kwargs
 
     def _prepare_cache_for_generation(self, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -87,17 +73,38 @@ class DecodingMixin:
         return False
 
 
-def checking_generate(generate: Method) -> Method:
-    @wraps(generate)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        prompt = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
-        require_prompt(prompt, kwargs.get("inputs_embeds"))
-        if kwargs.get("custom_generate") is not None and not kwargs.get("disable_compile"):
-            reason = "custom_generate brings its own decoding loop."
-            report_uncompiled(state_of(self).decoder, reason, kwargs.get("compile_config"))
-        return generate(self, *args, **kwargs)
+setattr(DecodingMixin, ENCODING_METHOD, _encoding)
 
-    return checked
+
+def capturing_generate(generate: Method) -> Method:
+    @wraps(generate)
+    def with_capture(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outer = current_call(self)
+        if outer is not None and outer.plan and running_decoding(self) is None:
+            # A subclass's `generate` is calling this one, and has already opened the call.
+            return generate(self, *args, **kwargs)
+        require_prompt(args[0] if args else kwargs.get("inputs", kwargs.get("input_ids")), kwargs.get("inputs_embeds"))
+        state = state_of(self)
+        state.keep_installed(self)
+        if len(args) == 2:
+            args, kwargs["generation_config"] = args[:1], args[1]
+        settings = _settings(self, args[1] if len(args) > 1 else kwargs.get("generation_config"), kwargs)
+        request, kwargs = _take_request(self, settings, kwargs)
+        call = GenerateCall(self, state.decoder, resolve(self, request, generating=True), kwargs.get("tokenizer"))
+
+        attention = modules.attention_implementation(self.config)
+        try:
+            with call.as_current():
+                result = generate(self, *args, **kwargs)
+        finally:
+            modules.restore_attention_implementation(self.config, attention)
+        if not call.loops and not call.has_inner_call and not settings.get("disable_compile"):
+            own = "custom_generate" if kwargs.get("custom_generate") else f"{type(self).__name__}.generate"
+            strict = bool(getattr(settings.get("compile_config"), "fullgraph", False))
+            state.decoder.journal.fall_back(UNCOMPILED, f"{own} brings its own decoding loop.", strict=strict)
+        return call.finish(result)
+
+    return with_capture
 
 
 def announcing_inputs(prepare_inputs: Method) -> Method:
@@ -105,7 +112,60 @@ def announcing_inputs(prepare_inputs: Method) -> Method:
     def announced(self: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = prepare_inputs(self, *args, **kwargs)
         if (decoding := running_decoding(self)) is not None:
-            decoding.expect(inputs)
+            decoding.expect_pass()
         return inputs
 
     return announced
+
+
+def calling_past_users_compile(call: Method) -> Method:
+    """`generate` compiles its own step, also when the user has compiled `forward`."""
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            decoding = running_decoding(self)
+            if decoding is not None and decoding.expects_pass() and modules.is_compiled_in_place(self):
+                return modules.call_uncompiled(self, args, kwargs)
+        return call(self, *args, **kwargs)
+
+    return with_own_code(__call__)
+
+
+def _settings(model: Any, config: GenerationConfig | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    sources = [vars(model.generation_config), {} if config is None else vars(config), kwargs]
+    return {name: value for source in sources for name, value in source.items() if value is not None}
+
+
+def _take_request(model: Any, settings: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Request, dict[str, Any]]:
+    """The request, and keywords in which stock finds only `True` and `False`."""
+    extras = model._capture_site.extra_points
+    request = read_request(settings, extras)
+    ours = ("capture", *(f"output_{point}" for point in (*STANDARD_POINTS, *extras)))
+    kwargs = {name: value for name, value in kwargs.items() if name not in ours}
+    changes: dict[str, Any] = {}
+    if settings.get("return_dict_in_generate") is False and "return_dict_in_generate" not in kwargs:
+        # Only the caller's own keyword or config turns the result down. A checkpoint's default does not.
+        given = kwargs.get("generation_config")
+        settings["return_dict_in_generate"] = None if given is None else given.return_dict_in_generate
+    if settings.get("return_dict_in_generate") is False:
+        if request.captures:
+            raise ValueError("Token ids have no place for what capture asks for. Drop return_dict_in_generate=False.")
+        request = Request({}, {})
+    elif not request.is_empty():
+        changes["return_dict_in_generate"] = True
+    for point in LOOP_POINTS:
+        if f"output_{point}" in settings:
+            changes[f"output_{point}"] = request.outputs.get(point) is True
+    if kwargs.get("custom_generate") is not None and any(
+        asked is not True for asked in [*request.outputs.values(), *request.captures]
+    ):
+        raise ValueError("custom_generate brings its own loop, so it takes only True for attentions and hidden states.")
+
+    if kwargs.get("generation_config") is None or not changes:
+        return request, kwargs | changes
+    # Stock warns when a config and keywords are mixed.
+    config = copy.copy(kwargs["generation_config"])
+    vars(config).update(changes)
+    return request, {name: value for name, value in kwargs.items() if name not in changes} | {
+        "generation_config": config
+    }

@@ -8,16 +8,20 @@ import torch
 from transformers import GenerationMixin, PreTrainedModel
 
 from ..capture.call import call_with_capture
-from ..capture.install import Root
+from ..capture.paths import capture_points
 from ..capture.scope import collecting
-from ..capture.taps import named_as
+from ..capture.sites import RootSite
+from ..capture.taps import Root, named_as
 from ..compat.decorators import rebuild, with_own_code
-from ..compat.modules import STOCK_COMPILED_STATE, set_class
+from ..compat.modules import STOCK_COMPILED_STATE, named_parameters_of, set_class
 from ..generation.decoding import running_decoding
-from .decoding_mixin import DecodingMixin, announcing_inputs, checking_generate
+from ..runtime.report import CompileReport
+from .decoding_mixin import DecodingMixin, announcing_inputs, calling_past_users_compile, capturing_generate
 from .state import STATE, state_of
 
 Method = Callable[..., Any]
+
+WRAPPED_METHODS = ("forward", "generate", "prepare_inputs_for_generation")
 
 
 class CaptureMixin(DecodingMixin, Root):
@@ -26,6 +30,9 @@ class CaptureMixin(DecodingMixin, Root):
     `CaptureModel` does this for you. Use the mixin when you are writing a subclass anyway.
     """
 
+    _capture_site: RootSite
+    _capture_parameters: tuple[str, ...]
+    _capture_replaced: dict[str, Method]
     _capture_forward: Method
     _capture_inherited_forward: Method
 
@@ -36,15 +43,18 @@ class CaptureMixin(DecodingMixin, Root):
         if cls.__mro__.index(CaptureMixin) > cls.__mro__.index(PreTrainedModel):
             raise TypeError(f"CaptureMixin must come first: class {cls.__name__}(CaptureMixin, YourModel).")
         model_class: Any = cls
+        model_class._capture_replaced = {name: vars(cls).get(name) for name in WRAPPED_METHODS}
         inherited = rebuild(super(CaptureMixin, model_class).forward, collecting)  # type: ignore[misc]
         model_class._capture_inherited_forward = inherited
         # Transformers and Trainer read these methods' signatures, so each class gets wrappers that show its own.
         if "forward" in vars(cls) or model_class.forward is CaptureMixin.forward:
             own = rebuild(model_class.forward, collecting) if "forward" in vars(cls) else inherited
             model_class._capture_forward = own
+            model_class._capture_parameters = tuple(named_parameters_of(own)[1:])
             model_class.forward = _capturing_forward(own)
         if issubclass(cls, GenerationMixin):
-            model_class.generate = checking_generate(model_class.generate)
+            model_class.__call__ = calling_past_users_compile(model_class.__call__)
+            model_class.generate = capturing_generate(model_class.generate)
             model_class.prepare_inputs_for_generation = announcing_inputs(model_class.prepare_inputs_for_generation)
         model_class.__init__ = _installing_init(model_class.__init__)
 
@@ -62,6 +72,18 @@ class CaptureMixin(DecodingMixin, Root):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Reached through `super().forward` from a subclass's own `forward`."""
         return self._capture_inherited_forward(*args, **kwargs)
+
+    def capture_points(self) -> list[str]:
+        """Every name that `capture=` takes: the named points, then the patterns, then each module's path."""
+        state_of(self).keep_installed(self)
+        return capture_points(self)
+
+    def compile_report(self) -> CompileReport:
+        """What the compiler has done for this model's `generate` calls so far.
+
+        For your own uses of `torch.compile`, use `hf_capture.watch_compile`.
+        """
+        return state_of(self).decoder.journal.snapshot()
 
     def __getstate__(self) -> dict[str, Any]:
         dropped = (STATE, *STOCK_COMPILED_STATE)
@@ -85,7 +107,7 @@ def _capturing_forward(inner: Method) -> Method:
             return inner(self, *args, **kwargs)
         if not torch.compiler.is_dynamo_compiling():
             decoding = running_decoding(self)
-            if decoding is not None and decoding.claims_call() and not args:
+            if decoding is not None and decoding.expects_pass() and not args:
                 return decoding.forward(kwargs)
             state_of(self).keep_installed(self)
         return call_with_capture(self, inner, args, kwargs)

@@ -6,22 +6,32 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 from torch import fx
 
 from ..compat import compiler
+from ..compat.compile_events import Place, Recompile, causes_in, current_compile_id, current_recompile, traced_stack
 from ..compat.decorators import with_own_code
+from .findings import break_finding, calling_line, recompile_finding, users_line
 from .graphs import addresses
 from .matvec import rewrite_one_row_linears
 from .notices import announce_compiling
+from .report import Finding
+from .watching import Journal
 
 _CUDA_GRAPHS = "triton.cudagraphs"
 _graph_numbers = itertools.count()
+_function_numbers = itertools.count()
 
 
 class CannotCompile(Exception):
     """Nothing ran. The message says where and why, and reads well after "because"."""
+
+    def __init__(self, reason: str, graph_break: Finding | None = None) -> None:
+        super().__init__(reason)
+        self.graph_break = graph_break
 
 
 @dataclass(frozen=True)
@@ -60,15 +70,35 @@ _last_run = _LastRun()
 class CompiledFunction:
     """`fn` compiled with no graph break allowed. Once it has failed to compile, it does not try again."""
 
-    def __init__(self, fn: Callable[..., Any], options: CompileOptions) -> None:
-        self.failure: str | None = None
-        # Sizes vary only where they are marked: Dynamo's guesses are shared between all copies of a function.
-        dynamic = bool(options.dynamic)
-        self._call = torch.compile(with_own_code(fn), backend=_backend(options), fullgraph=True, dynamic=dynamic)
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        options: CompileOptions,
+        journal: Journal,
+        dynamic: bool | None,
+        rejected: dict[str, str],
+    ) -> None:
+        """`rejected` says why each of the owner's earlier graphs would not do, by its compile id."""
+        self.failure: tuple[str, Finding | None] | None = None
+        self.compile_ids: list[str] = []
+        self._journal, self._rejected, self._place = journal, rejected, Place.of_code(fn.__code__)
+        # A name of its own too: Dynamo shares its guesses about which sizes vary between functions of one name.
+        own = with_own_code(fn, name=f"{fn.__name__}#{next(_function_numbers)}")
+        backend = _backend(options, WeakMethod(self._note_graph))
+        self._call = torch.compile(own, backend=backend, fullgraph=True, dynamic=dynamic)
+
+    def _note_graph(self) -> None:
+        if (compile_id := current_compile_id()) in self.compile_ids:
+            return
+        self._journal.count_graph()
+        recompile = current_recompile() if self.compile_ids else Recompile(self._place, compile_id, self._rejected)
+        self.compile_ids.append(compile_id)
+        if recompile is not None and recompile.rejected:
+            self._journal.add("recompiles", recompile_finding(recompile))
 
     def __call__(self, *args: Any) -> Any:
         if self.failure is not None:
-            raise CannotCompile(self.failure)
+            raise CannotCompile(*self.failure)
         _last_run.graph = None
         try:
             return self._call(*args)
@@ -76,7 +106,7 @@ class CompiledFunction:
             if _last_run.graph is not None:
                 raise
             self.failure = _explain(error)
-            raise CannotCompile(self.failure) from error
+            raise CannotCompile(*self.failure) from error
 
 
 @contextmanager
@@ -93,7 +123,7 @@ def identifying_run() -> Iterator[list[Hashable]]:
         _last_run.identity = None
 
 
-def _backend(options: CompileOptions) -> compiler.Backend:
+def _backend(options: CompileOptions, on_compiled: Callable[[], Any]) -> compiler.Backend:
     def hf_capture_backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         announce_compiling()
         if options.backend == "inductor":
@@ -106,6 +136,8 @@ def _backend(options: CompileOptions) -> compiler.Backend:
         else:
             compiled = options.backend(graph, example_inputs)
         number = next(_graph_numbers)
+        if (note_graph := on_compiled()) is not None:
+            note_graph()
 
         def run(*inputs: Any) -> Any:
             _last_run.graph = number
@@ -120,15 +152,19 @@ def _backend(options: CompileOptions) -> compiler.Backend:
     return hf_capture_backend
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception) -> tuple[str, Finding | None]:
     if compiler.is_missing_compiler(error):
-        return "Inductor found no working C++ compiler. Install g++ or clang++, or name one in CXX."
+        return "Inductor found no working C++ compiler. Install g++ or clang++, or name one in CXX.", None
+    if compiler.is_recompile_limit(error):
+        return "the step reached Dynamo's recompile limit. model.compile_report() lists what kept changing.", None
     cause = compiler.root_cause(error)
     summary = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
     if compiler.is_backend_failure(error):
         return (
             f"the compiler failed ({summary}). If its cache is damaged or not writable, delete "
             f"{compiler.compile_cache_folder()} or set TORCHINDUCTOR_CACHE_DIR to another folder."
-        )
-    line = compiler.traced_line(error)
-    return f"torch.compile could not trace {line or 'the step'} ({summary})."
+        ), None
+    if (place := users_line(traced_stack(error))) is None:
+        place = calling_line()
+    finding = break_finding(place, *next(iter(causes_in(str(cause))), (summary, "")))
+    return f"torch.compile could not trace {place.function} ({place.file}:{place.line}): {finding.reason}.", finding

@@ -11,8 +11,8 @@ from torch import nn
 from ..compat.compiler import write_count
 from . import recording
 from .nested import Structure, flatten, is_constant, reachable, unflatten
-from .notices import Fallbacks
 from .recording import Recorder, Recording, Tensors, overwrite, record_checked
+from .watching import Journal
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,7 +39,7 @@ def graphed(fn: Callable[P, R], *, state: Any = None) -> Callable[P, R]:
     """
     if not callable(fn):
         raise TypeError(f"graphed() takes a function or a module, not a {type(fn).__name__}.")
-    return Graphed(fn, state=state, fallbacks=Fallbacks())
+    return Graphed(fn, state=state, journal=Journal())
 
 
 class _Entry:
@@ -82,12 +82,12 @@ class _State:
 
 class Graphed(Generic[P, R]):
     def __init__(
-        self, fn: Callable[P, R], *, state: Any, fallbacks: Fallbacks, record: bool = True, strict: bool = False
+        self, fn: Callable[P, R], *, state: Any, journal: Journal, record: bool = True, strict: bool = False
     ) -> None:
         owner = getattr(fn, "__self__", fn)
         self._fn = fn
         self._state = (state, owner if isinstance(owner, nn.Module) else None)
-        self._fallbacks, self._record, self._strict = fallbacks, record, strict
+        self._journal, self._record, self._strict = journal, record, strict
         self._failure: str | None = None
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._lock = threading.RLock()
@@ -139,7 +139,7 @@ class Graphed(Generic[P, R]):
             names = " and ".join(sorted(map(str, devices)))
             self._failure = f"the tensors are on {names}, and a replay reads one device. Move them to the GPU."
         if self._failure is not None:
-            self._fallbacks.report("running without CUDA graphs", self._failure, strict=self._strict)
+            self._journal.fall_back("running without CUDA graphs", self._failure, strict=self._strict)
             return None
         return recorder
 
@@ -155,7 +155,7 @@ class Graphed(Generic[P, R]):
         except Exception as error:
             self._failure = f"a recording failed: {str(error).strip().partition(chr(10))[0]}"
             entry.output_structure = structure
-            self._fallbacks.report("running without CUDA graphs", self._failure, strict=self._strict)
+            self._journal.fall_back("running without CUDA graphs", self._failure, strict=self._strict)
         return expected
 
 

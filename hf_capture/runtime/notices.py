@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import warnings
 
 from ..compat.compiler import compile_cache_folder
 
@@ -16,24 +15,6 @@ class FallbackWarning(UserWarning):
 
 class FallbackError(RuntimeError):
     """Raised in place of a `FallbackWarning` under `CompileConfig(fullgraph=True)`."""
-
-
-class Fallbacks:
-    """Reports each fallback of one owner once."""
-
-    def __init__(self) -> None:
-        self._reported: set[str] = set()
-        self._lock = threading.Lock()
-
-    def report(self, outcome: str, reason: str, *, strict: bool = False) -> None:
-        if strict:
-            raise FallbackError(f"fullgraph=True does not allow {outcome}, which is needed because {reason}")
-        message = f"hf_capture is {outcome}, because {reason}"
-        with self._lock:
-            is_new = message not in self._reported
-            self._reported.add(message)
-        if is_new:
-            warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def announce_compiling() -> None:

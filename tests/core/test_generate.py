@@ -183,5 +183,4 @@ def test_a_hook_added_after_compiling_takes_effect():
 
 
 def test_no_cache(llama):
-    with pytest.warns(FallbackWarning, match="use_cache"):
-        llama.check_generate(prompt(7), compiled=False, use_cache=False)
+    llama.check_generate(prompt(7), use_cache=False)

@@ -1,0 +1,89 @@
+"""Cutting one arriving value down to what was selected."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..trace.joining import take_tokens
+from ..trace.source import Series
+from .select import Select
+
+# Every token, the same columns of each row, or a column for each row as [batch, 1].
+Columns = slice | Tensor | None
+
+
+class View:
+    def __init__(self, series: Series, select: Select, columns: Columns, shape: tuple[int, int] | None) -> None:
+        """`shape` is the batch and the tokens that this pass reads, if the series follows them."""
+        self.series, self.select, self.columns, self.shape = series, select, columns, shape
+
+    def apply(self, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{self.series.key} gives a {type(value).__name__}, not a tensor. Name one of its parts.")
+        return self.finish(self.narrow(value))
+
+    def is_narrower(self) -> bool:
+        return self.columns is not None or self.select.heads is not None
+
+    def narrow(self, value: Tensor) -> Tensor:
+        value, axis = self._by_token(value), self.series.token_axis
+        if isinstance(self.columns, slice):
+            value = value[(slice(None),) * axis + (self.columns,)]
+        elif self.columns is not None:
+            value = take_tokens(value, axis, self.columns)
+        if self.select.heads is not None:
+            head_axis = 1 if self.series.is_attention else 2
+            return torch.stack(
+                [value.select(head_axis, head) for head in self.heads_of(value.shape[head_axis])], head_axis
+            )
+        # A slice would keep the whole value alive.
+        return value.clone() if isinstance(self.columns, slice) else value
+
+    def finish(self, value: Tensor) -> Tensor:
+        select = self.select
+        if select.reduce is not None:
+            kept = value.shape[: self.series.token_axis + 1]
+            # The model may still be using the value, so `reduce` must not be able to change it.
+            reduced = select.reduce(value.clone())
+            if not isinstance(reduced, Tensor) or reduced.shape[: len(kept)] != kept:
+                got = list(reduced.shape) if isinstance(reduced, Tensor) else f"a {type(reduced).__name__}"
+                axes = "[batch, heads, query]" if self.series.is_attention else "[batch, tokens]"
+                raise ValueError(
+                    f"reduce must keep the axes {axes} of {self.series.key}. It turned {list(value.shape)} into {got}."
+                )
+            value = reduced.clone() if reduced.numel() < value.numel() else reduced
+        if select.dtype is not None or select.device is not None:
+            value = value.to(device=select.device, dtype=select.dtype)
+        return value
+
+    def heads_of(self, count: int) -> list[int]:
+        return (
+            list(range(count))
+            if self.select.heads is None
+            else checked_heads(self.series.key, self.select.heads, count)
+        )
+
+    def _by_token(self, value: Tensor) -> Tensor:
+        if self.shape is None:
+            return value
+        (batch, tokens), axis = self.shape, self.series.token_axis
+        if value.ndim > axis and value.shape[axis] == tokens and (value.ndim > 2 or value.shape[0] == batch):
+            # Position embeddings are often computed once for the whole batch.
+            is_flat_router = value.ndim == 2 and self.series.member.endswith("router_logits")
+            if not is_flat_router and (value.shape[0] == batch or value.shape[0] == 1):
+                return value if value.shape[0] == batch else value.expand(batch, *value.shape[1:])
+        # Mixtures of experts work on the tokens of all rows as one list.
+        if value.ndim == 2 and value.shape[0] == batch * tokens:
+            return value.reshape(batch, tokens, value.shape[1])
+        raise ValueError(
+            f"{self.series.key} gives shape {list(value.shape)} for {batch} rows of {tokens} tokens, so it cannot be "
+            "lined up with them. Select a module that gives one value for each token."
+        )
+
+
+def checked_heads(key: str, heads: tuple[int, ...], count: int) -> list[int]:
+    for head in heads:
+        if not -count <= head < count:
+            raise IndexError(f"{key} has no head {head}. Its heads are 0 to {count - 1} (or -{count} to -1).")
+    return [head % count for head in heads]

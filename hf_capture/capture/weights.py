@@ -1,0 +1,114 @@
+"""Attention weights from queries and keys. A query that may see no key gets zeros, as it does from the fused kernel."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..trace.joining import take_tokens
+from .views import View
+
+# Rows are computed in blocks of about this many weights, so that temporaries stay small beside the result.
+BLOCK_WEIGHTS = 2**21
+
+
+class Scoring(NamedTuple):
+    query: Tensor  # [batch, heads, queries, dim]
+    key: Tensor  # [batch, kv_heads, keys, dim]
+    mask: Tensor | None  # [batch or 1, heads or 1, queries or 1, keys]
+    # An `sdpa` mask may be `None` and leave causality to the kernel.
+    is_causal: bool
+    scaling: float | None
+    bias: Tensor | None
+
+    def explicit_mask(self) -> Tensor | None:
+        if not self.is_causal:
+            return self.mask
+        return self.query.new_ones(1, 1, self.query.shape[2], self.key.shape[2], dtype=torch.bool).tril()
+
+
+def all_weights(scoring: Scoring) -> Tensor:
+    query, mask = scoring.query, scoring.explicit_mask()
+    scale = query.shape[-1] ** -0.5 if scoring.scaling is None else scoring.scaling
+    scores = grouped_matmul(query, scoring.key.transpose(2, 3)) * scale
+    if scoring.bias is not None:
+        scores = scores + scoring.bias
+    if mask is not None and mask.dtype == torch.bool:
+        scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
+    elif mask is not None:
+        scores = scores + mask
+    weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(query.dtype)
+    return weights * mask if mask is not None and mask.dtype == torch.bool else weights
+
+
+def selected_weights(scoring: Scoring, view: View) -> Tensor:
+    """What `view.apply(all_weights(scoring))` gives, without computing the rest."""
+    if view.select.heads is not None:
+        scoring = _for_heads(scoring, view.heads_of(scoring.query.shape[1]))
+    rows = _rows(scoring.query, view)
+    batch, heads, count = scoring.query.shape[0], scoring.query.shape[1], rows.shape[1]
+    block = (
+        count
+        if torch.compiler.is_dynamo_compiling()
+        else max(1, BLOCK_WEIGHTS // (batch * heads * scoring.key.shape[2]))
+    )
+    if block >= count:
+        return view.finish(all_weights(scoring if view.columns is None else _for_rows(scoring, rows)))
+    result = None
+    for start in range(0, count, block):
+        part = view.finish(all_weights(_for_rows(scoring, rows[:, start : start + block])))
+        if result is None:
+            result = part.new_empty(batch, heads, count, *part.shape[3:])
+        result[:, :, start : start + block] = part
+    assert result is not None
+    return result
+
+
+def through_selection(weights: Tensor, view: View) -> tuple[Tensor, Tensor]:
+    """The selected part, and equal weights that depend on it, so that gradients reach the tensor that is returned."""
+    batch, heads = (torch.arange(size, device=weights.device) for size in weights.shape[:2])
+    chosen = torch.stack([heads[head] for head in view.heads_of(len(heads))])
+    index = (batch[:, None, None], chosen[None, :, None], _rows(weights, view)[:, None, :])
+    part = weights[index]
+    return part, weights.index_put(index, part)
+
+
+def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    """Heads that share keys and values become extra rows, so that nothing is repeated in memory."""
+    batch, heads, rows, width = per_head.shape
+    kv_heads = per_kv_head.shape[1]
+    product = per_head.reshape(batch, kv_heads, heads // kv_heads * rows, width) @ per_kv_head
+    return product.reshape(product.shape[0], heads, rows, product.shape[-1])
+
+
+def _rows(query: Tensor, view: View) -> Tensor:
+    """The selected queries, as `[batch or 1, rows]`."""
+    if view.shape is not None and view.columns is not None and query.shape[2] != view.shape[1]:
+        raise ValueError(
+            f"{view.series.key} has {query.shape[2]} queries for {view.shape[1]} tokens. Use tokens='all'."
+        )
+    if isinstance(view.columns, Tensor):
+        return view.columns.to(query.device)
+    return torch.arange(query.shape[2], device=query.device)[None, view.columns or slice(None)]
+
+
+def _for_heads(scoring: Scoring, heads: list[int]) -> Scoring:
+    def take(tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or tensor.shape[1] == 1:
+            return tensor
+        group = scoring.query.shape[1] // tensor.shape[1]
+        # Not a list as an index: that would copy it from the host, which a CUDA graph cannot record.
+        return torch.stack([tensor[:, head // group] for head in heads], 1)
+
+    query = torch.stack([scoring.query[:, head] for head in heads], 1)
+    return Scoring(query, take(scoring.key), take(scoring.mask), scoring.is_causal, scoring.scaling, take(scoring.bias))  # type: ignore[arg-type]
+
+
+def _for_rows(scoring: Scoring, rows: Tensor) -> Scoring:
+    def take(tensor: Tensor | None) -> Tensor | None:
+        return tensor if tensor is None or tensor.shape[2] == 1 else take_tokens(tensor, 2, rows)
+
+    mask = take(scoring.mask)
+    if scoring.is_causal:
+        mask = torch.arange(scoring.key.shape[2], device=rows.device) <= rows[:, None, :, None]
+    return Scoring(take_tokens(scoring.query, 2, rows), scoring.key, mask, False, scoring.scaling, take(scoring.bias))

@@ -1,0 +1,90 @@
+"""Choosing how the steps of one call run: over static buffers, else over the model's own cache, else uncompiled."""
+
+from typing import Any
+
+from transformers import CompileConfig, GenerationConfig
+
+from ..capture.gathering import Found, Reading, run_pass
+from ..capture.plan import Plan
+from ..compat.caches import CACHE
+from ..compat.compile_events import Place
+from ..runtime import recording
+from ..runtime.compiling import CannotCompile, CompileOptions
+from ..runtime.report import Finding
+from .decoder import Decoder
+from .inputs import InputNames
+from .obstacles import compile_obstacle, input_obstacle, static_obstacle
+from .own_cache_steps import step_over_own_cache
+from .static_steps import StaticSteps
+
+UNCOMPILED = "decoding without its compiled step"
+
+
+class Stepper:
+    """A call only ever moves down that list."""
+
+    def __init__(self, model: Any, decoder: Decoder, config: GenerationConfig, not_static: str | None) -> None:
+        self._model, self._decoder, self._names = model, decoder, InputNames.of(model)
+        asked = config.compile_config or CompileConfig()
+        self._strict = bool(asked.fullgraph)
+        self._options: CompileOptions | None = None
+        self._static: StaticSteps | None = None
+        self._not_static = not_static
+        self._has_used_own_cache = False
+        if not config.disable_compile:
+            self._options = CompileOptions.resolve(asked.backend, asked.mode, asked.options, asked.dynamic)
+            self.stop_compiling(compile_obstacle(model))
+
+    def step(self, kwargs: dict[str, Any], plan: Plan) -> tuple[Any, Found]:
+        if self._options is not None and (static := self._static_steps(self._options, kwargs)) is not None:
+            try:
+                return static.step(kwargs, plan)
+            except CannotCompile as failure:
+                self._not_static = str(failure)
+                self.end()
+                if failure.graph_break is None:
+                    self.stop_compiling(str(failure))
+        if self._options is not None:
+            self._note_own_cache(self._options)
+            try:
+                return step_over_own_cache(self._model, self._decoder, self._options, kwargs, plan)
+            except CannotCompile as failure:
+                self.stop_compiling(str(failure), failure.graph_break)
+        return self.uncompiled(kwargs, plan)
+
+    def uncompiled(self, kwargs: dict[str, Any], plan: Plan) -> tuple[Any, Found]:
+        return run_pass(self._model, kwargs, plan, Reading(self._names.shape_in(kwargs)))
+
+    def stop_compiling(self, reason: str | None, graph_break: Finding | None = None) -> None:
+        """If there is a reason, run the rest of this call as stock does."""
+        if reason is None or self._options is None:
+            return
+        self._options, place = None, None
+        self.end()
+        if graph_break is not None:
+            self._decoder.journal.add("graph_breaks", graph_break)
+            place = Place(graph_break.function, graph_break.file, graph_break.line)
+        self._decoder.journal.fall_back(UNCOMPILED, reason, strict=self._strict, place=place)
+
+    def end(self, *, keep_cache: bool = True) -> None:
+        static, self._static = self._static, None
+        if static is not None:
+            static.lease.end(keep_contents=keep_cache)
+
+    def _static_steps(self, options: CompileOptions, kwargs: dict[str, Any]) -> StaticSteps | None:
+        if self._static is not None and kwargs.get(CACHE) is not self._static.lease.cache:
+            self.end()
+        if self._static is None:
+            self._not_static = self._not_static or static_obstacle(self._model, kwargs.get(CACHE))
+        self._not_static = self._not_static or input_obstacle(self._names, kwargs)
+        if self._not_static is not None:
+            self.end()
+        elif self._static is None:
+            self._static = StaticSteps(self._model, self._decoder, options, self._strict, kwargs)
+        return self._static
+
+    def _note_own_cache(self, options: CompileOptions) -> None:
+        """Where there are no CUDA graphs to lose, this is no fallback."""
+        if not self._has_used_own_cache and options.cuda_graphs and recording.recorder_for(self._model.device):
+            self._decoder.journal.fall_back("running without CUDA graphs", str(self._not_static), strict=self._strict)
+        self._has_used_own_cache = True

@@ -1,0 +1,88 @@
+"""The public assertions."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..compat.modules import compiled_module_inside, remove_compilation
+from ..model.loading import remove_capture
+from ..model.mixin import CaptureMixin
+from ..runtime.report import CompileReport
+from ..runtime.watching import watch_compile
+from .comparing import TOLERANCE, assert_same_outputs
+
+
+@contextmanager
+def assert_no_graph_breaks() -> Iterator[CompileReport]:
+    """Fail if the block meets a graph break or a skipped frame, or if hf_capture falls back.
+
+    Dynamo meets a break only when it compiles, so put a function's first call inside the block.
+    """
+    with watch_compile() as report:
+        yield report
+    if report.graph_breaks or report.skipped_frames or report.fallbacks:
+        raise AssertionError(f"Expected whole graphs, but found:\n{report}")
+
+
+@contextmanager
+def assert_compiles_at_most(n: int) -> Iterator[CompileReport]:
+    """Fail if the block compiles more than `n` graphs."""
+    with watch_compile() as report:
+        yield report
+    if report.graphs > n:
+        raise AssertionError(f"Expected at most {n} compiled, but found:\n{report}")
+
+
+def assert_capture_matches(
+    model: nn.Module,
+    inputs: Mapping[str, Any] | torch.Tensor,
+    *,
+    generate: Mapping[str, Any] | None = None,
+    rtol: float = TOLERANCE,
+    atol: float = TOLERANCE,
+) -> None:
+    """Fail unless attentions, hidden states and all other outputs equal the reference's at real tokens.
+
+    The reference is a copy that shares the model's weights: stock, uncompiled and with eager attention.
+
+    Args:
+        model: A capturing model, compiled in any way or not at all. Dropout must be off.
+        inputs: The keywords of `forward`, such as a tokenizer's output, or token ids.
+        generate: Keywords for `generate`, such as `{"max_new_tokens": 8}`, to compare that too.
+    """
+    inner = compiled_module_inside(model)
+    if not isinstance(inner, CaptureMixin):
+        raise TypeError(f"This {type(inner).__name__} does not capture. Pass it through CaptureModel.wrap first.")
+    if inner.training:
+        raise ValueError("Dropout would make the two runs differ. Call model.eval() first.")
+    keywords = {"input_ids": inputs} if isinstance(inputs, torch.Tensor) else dict(inputs)
+    keywords = {"output_attentions": True, "output_hidden_states": True} | keywords
+    reference = stock_copy(inner)
+    calls = [(model, reference, keywords)]
+    if generate is not None:
+        calls.append((inner.generate, reference.generate, {**keywords, **generate, "return_dict_in_generate": True}))
+
+    with watch_compile() as report, torch.no_grad():
+        for ours, theirs, options in calls:
+            with torch.random.fork_rng():
+                expected = theirs(**{**options, **({"disable_compile": True} if ours is not model else {})})
+            actual = ours(**options)
+            try:
+                assert_same_outputs(actual, expected, keywords.get("attention_mask"), rtol=rtol, atol=atol)
+            except AssertionError as difference:
+                raise AssertionError(f"{difference}\n{report}") from None
+
+
+def stock_copy(model: nn.Module) -> Any:
+    """The reference for a capturing model. It shares the weights, so it costs no memory."""
+    shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
+    reference: Any = copy.deepcopy(model, shared)
+    remove_compilation(reference)
+    remove_capture(reference)
+    reference.set_attn_implementation("eager")
+    return reference

@@ -1,0 +1,1 @@
+"""`Trace`, its file format and its pictures. Nothing here knows of models."""

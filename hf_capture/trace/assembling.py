@@ -1,0 +1,188 @@
+"""Building a `Trace` from an output: steps joined, beams followed and padding zeroed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat.memory import require_memory
+from .entry import Entry
+from .joining import has_keys, join, last_positions, take_tokens
+from .source import UNKNOWN_TOKEN, Series, Source, Span
+from .trace import Trace
+
+
+def assemble(output: Mapping[str, Any], source: Source) -> Trace:
+    if source.problem is not None:
+        raise ValueError(f"There is no trace, because {source.problem}. Read the output's own fields.")
+    given = source.tensors
+    values = {series.key: (output if series.in_output else given["values"])[series.key] for series in source.series}
+    token_ids, mask = _decoder_tokens(source)
+    spans = source.spans or {}
+    entries: list[Entry] = []
+    for series in source.series:
+        if series.key in spans:
+            assert mask is not None
+            entries += _from_steps(series, values[series.key], source, mask)
+        else:
+            entries += _from_one_pass(series, values[series.key], source, mask)
+
+    mask = _mask_for("decoder", entries, mask)
+    batch = None if mask is None else len(mask)
+    encoder_mask = _mask_for("encoder", entries, _repeated(given.get("encoder_mask"), batch))
+    encoder_ids = _repeated(given.get("encoder_token_ids"), batch)
+    masks = {"decoder": mask, "encoder": encoder_mask}
+    for index, entry in enumerate(entries):
+        entries[index] = _zeroed(entry, masks)
+    trace = Trace(entries, token_ids, mask, encoder_ids, encoder_mask)
+    return trace if source.tokenizer is None else trace.with_tokens(source.tokenizer)
+
+
+def _decoder_tokens(source: Source) -> tuple[Tensor | None, Tensor | None]:
+    ids, mask, shape = (source.tensors.get(name) for name in ("token_ids", "mask", "shape"))
+    if shape is not None:
+        length = int(source.tensors.get("past", 0)) + shape.shape[1]
+        if mask is None or mask.shape[1] < shape.shape[1]:
+            mask = shape.new_ones(len(shape), length)
+    if ids is not None and mask is not None:
+        ids = nn.functional.pad(ids, (mask.shape[1] - ids.shape[1], 0), value=UNKNOWN_TOKEN)
+    return ids, None if mask is None else mask.bool()
+
+
+def _from_one_pass(series: Series, values: tuple[Any, ...], source: Source, mask: Tensor | None) -> Iterator[Entry]:
+    shape = source.tensors.get("shape") if series.side == "decoder" else None
+    for index, layer in _present(series, values):
+        value = values[index]
+        if series.side is None:
+            yield _entry(series, layer, value, None)
+            continue
+        if shape is not None and mask is not None:
+            value = _unflattened(series, value, len(mask))
+            read = range(mask.shape[1] - shape.shape[1], mask.shape[1])
+        else:
+            if series.side == "encoder" and mask is not None and source.spans is not None:
+                value = _repeated(value, len(mask))
+            read = range(value.shape[series.token_axis] if value.ndim > series.token_axis else 0)
+        positions = _positions_read(series, read, mask, shape is not None)
+        if positions is None or value.ndim <= series.token_axis or value.shape[series.token_axis] != positions.shape[1]:
+            yield _entry(series, layer, value, None)
+            continue
+        if shape is not None and len(value) != len(shape):
+            raise ValueError(
+                f"{series.key} has {len(value)} rows and the tokens have {len(shape)}. Read out.trace first."
+            )
+        keyed = series.is_attention and value.ndim == 4 and not series.is_reduced
+        if keyed and series.key_side == "decoder" and shape is not None and value.shape[3] != read.stop:
+            # A static cache pads the keys at the end, and a sliding one has dropped the first.
+            value = nn.functional.pad(value[..., : read.stop], (max(0, read.stop - value.shape[3]), 0))
+        yield _entry(series, layer, value, positions.expand(len(value), -1), keyed)
+
+
+def _positions_read(series: Series, read: range, mask: Tensor | None, is_known: bool) -> Tensor | None:
+    if series.tokens in ("all", "prompt"):
+        return torch.tensor(read)[None]
+    if not is_known or mask is None:
+        return None
+    if isinstance(series.tokens, slice):
+        return torch.tensor(read[series.tokens], dtype=torch.long)[None]
+    return read.start + last_positions(mask[:, read.start :])
+
+
+def _from_steps(series: Series, steps: tuple[Any, ...], source: Source, mask: Tensor) -> Iterator[Entry]:
+    assert source.spans is not None
+    rows = source.tensors.get("rows")
+    batch, length = mask.shape
+    beams = source.tensors["beams"] if rows is not None else batch
+    # Without a cache each step reads the whole text again. Beam search may run past the sequences that it returns.
+    used: list[tuple[int, int, Span]] = []
+    for step, span in enumerate(source.spans[series.key]):
+        covered = used[-1][2].positions[-1] if used else -1
+        fresh = span.positions[sum(position <= covered for position in span.positions) :]
+        if fresh and span.end <= length:
+            used.append((step, len(span.positions), Span(fresh, span.end)))
+    if not used:
+        return
+    spans = [span for _, _, span in used]
+    held = torch.tensor([position for span in spans for position in span.positions])
+
+    for index, layer in _present(series, steps[used[0][0]]):
+        parts = []
+        for step, count, span in used:
+            part = _unflattened(series, steps[step][index], beams)
+            if part.ndim <= series.token_axis or (len(part), part.shape[series.token_axis]) != (beams, count):
+                raise ValueError(
+                    f"{series.key} has shape {list(part.shape)} for {beams} rows of {count} tokens, so it cannot be "
+                    "lined up with them. Read it from the output, step by step."
+                )
+            part = part.narrow(series.token_axis, count - len(span.positions), len(span.positions))
+            parts.append(part if rows is None else part[rows[:, step].to(part.device)])
+        keyed = has_keys(series, parts)
+        size = batch * parts[0].shape[1] * len(held) * length * parts[0].itemsize if keyed else 0
+        remedy = "Read out.attentions step by step, or select fewer layers, heads or tokens."
+        require_memory(2 * size, parts[0].device, f"The trace of {series.key}, layer {layer},", remedy)
+        value, positions = join(series, parts, spans, range(length)), held.expand(batch, -1)
+        if series.tokens in ("last", "last_prompt"):
+            positions = last_positions(
+                mask[:, : source.prompt_length if series.tokens == "last_prompt" else None]
+            ).cpu()
+            value = take_tokens(value, series.token_axis, torch.searchsorted(held, positions).clamp(max=len(held) - 1))
+        yield _entry(series, layer, value, positions, keyed or (series.is_attention and not series.is_reduced))
+
+
+def _present(series: Series, values: tuple[Any, ...]) -> list[tuple[int, int | None]]:
+    """The index and the layer number of each entry that holds a tensor."""
+    numbers = [None] if series.layers is None else series.numbers_for(values)
+    return [(index, number) for index, number in enumerate(numbers) if isinstance(values[index], Tensor)]
+
+
+def _unflattened(series: Series, value: Tensor, batch: int) -> Tensor:
+    """Transformers gives router logits as `[batch * tokens, experts]`."""
+    is_flat = series.member.endswith("router_logits") and value.ndim == 2 and not series.is_reduced
+    return value.unflatten(0, (batch, -1)) if is_flat and len(value) % batch == 0 else value
+
+
+def _entry(series: Series, layer: int | None, value: Tensor, positions: Tensor | None, keyed: bool = False) -> Entry:
+    return Entry(
+        member=series.member,
+        name=series.key if series.member == "captured" else None,
+        layer=layer,
+        tensor=value,
+        positions=None if positions is None else positions.to(value.device),
+        token_axis=series.token_axis,
+        side=None if positions is None else series.side,
+        key_side=series.key_side if keyed else None,
+        heads=series.heads,
+    )
+
+
+def _mask_for(side: str, entries: list[Entry], mask: Tensor | None) -> Tensor | None:
+    """Images and audio come with no mask over the model's own tokens, so all of those count as real."""
+    lengths = {entry.tensor.shape[3] for entry in entries if entry.key_side == side}
+    if side == "encoder" or mask is None:
+        lengths |= {entry.tensor.shape[entry.token_axis] for entry in entries if entry.side == side}
+    if mask is not None and (side == "decoder" or not lengths or mask.shape[1] in lengths):
+        return mask.bool()
+    following = [entry.tensor for entry in entries if side in (entry.side, entry.key_side)]
+    if len(lengths) != 1:
+        return None
+    return following[0].new_ones(len(following[0]), lengths.pop(), dtype=torch.bool)
+
+
+def _zeroed(entry: Entry, masks: dict[str, Tensor | None]) -> Entry:
+    mask = masks.get(entry.side or "")
+    if entry.positions is None or mask is None or (entry.positions >= mask.shape[1]).any():
+        return entry._replace(positions=None, side=None, key_side=None)
+    real = mask.to(entry.positions.device).gather(1, entry.positions)
+    if real.all():
+        return entry
+    real = real.unsqueeze(1) if entry.token_axis == 2 else real
+    padding = ~real.reshape(*real.shape, *[1] * (entry.tensor.ndim - real.ndim))
+    return entry._replace(tensor=entry.tensor.masked_fill(padding, 0))
+
+
+def _repeated(value: Any, batch: int | None) -> Any:
+    """The encoder runs once for each prompt, however many sequences are returned for it."""
+    if value is None or batch is None or len(value) >= batch:
+        return value
+    return value.repeat_interleave(batch // len(value), 0)

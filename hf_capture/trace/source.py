@@ -1,0 +1,66 @@
+"""What an output keeps so that a trace can be built from it later. Making it copies no captured tensor."""
+
+from collections.abc import Sequence, Sized
+from typing import Any, Literal, NamedTuple
+
+Side = Literal["decoder", "encoder"]
+UNKNOWN_TOKEN = -1
+
+
+class Series(NamedTuple):
+    """One requested thing: a tuple of layers from each forward pass."""
+
+    key: str  # an output's field, a named point or a module path
+    member: str  # of the trace
+    layers: tuple[int, ...] | None  # the number of each entry, or none for a module's single output
+    side: Side | None  # whose tokens it follows; a model that has no encoder is all "decoder"
+    is_attention: bool = False
+    heads: tuple[int, ...] | None = None
+    tokens: str | slice = "all"
+    is_reduced: bool = False
+    in_output: bool = True
+
+    def numbers_for(self, values: Sized) -> Sequence[int]:
+        """Layers that are shared, or that the model does not declare, are numbered in order."""
+        return self.layers if self.layers is not None and len(self.layers) == len(values) else range(len(values))
+
+    @property
+    def token_axis(self) -> int:
+        return 2 if self.is_attention else 1
+
+    @property
+    def key_side(self) -> Side | None:
+        if not self.is_attention:
+            return None
+        return "encoder" if self.member == "cross_attentions" else self.side
+
+
+class Span(NamedTuple):
+    """The tokens that one step of `generate` gave values for."""
+
+    positions: range
+    # Its attention keys end here. Past a sliding window they do not begin at 0.
+    end: int
+
+
+class Source:
+    def __init__(
+        self,
+        series: tuple[Series, ...],
+        tensors: dict[str, Any],
+        spans: dict[str, tuple[Span, ...]] | None = None,
+        prompt_length: int | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        """
+        Args:
+            tensors: `values` maps the keys that are not in the output to their values. The rest are optional:
+                `token_ids`, `mask`, `encoder_token_ids` and `encoder_mask`; from `forward`, `past`, the number of
+                cached tokens, and `shape`, an empty `[batch, tokens, 0]`; under beam search, `rows`, the beam that
+                each sequence was in at each step.
+            spans: For each series that `generate` gathered step by step.
+        """
+        self.series, self.tensors, self.spans = series, tensors, spans
+        self.prompt_length, self.tokenizer = prompt_length, tokenizer
+        # Why the values cannot be lined up with the tokens, if they cannot.
+        self.problem: str | None = None

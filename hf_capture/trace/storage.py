@@ -1,0 +1,119 @@
+"""The file format of a trace, which docs/trace-format.md describes."""
+
+import json
+import os
+import secrets
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .entry import Entry
+
+FORMAT = "hf_capture.trace"
+VERSION = 1
+TOKEN_TENSORS = ("token_ids", "mask", "encoder_token_ids", "encoder_mask")
+_DESCRIBED = ("member", "name", "layer", "token_axis", "side", "key_side", "heads")
+
+Contents = tuple[list[Entry], dict[str, Any], dict[int, str] | None, bool]
+
+
+def write(
+    path: str | os.PathLike[str],
+    entries: list[Entry],
+    tokens: dict[str, Tensor | None],
+    strings: dict[int, str] | None,
+    is_row: bool,
+) -> None:
+    tensors = dict(tokens)
+    for entry in entries:
+        tensors |= {entry.label: entry.tensor, f"positions/{entry.label}": entry.positions}
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "entries": json.dumps({one.label: {name: getattr(one, name) for name in _DESCRIBED} for one in entries}),
+        "token_strings": json.dumps(strings),
+        "is_row": json.dumps(is_row),
+    }
+    separate = _separate({name: tensor for name, tensor in tensors.items() if tensor is not None})
+    write_atomically(path, lambda temporary: save_file(separate, temporary, metadata))
+
+
+def write_atomically(path: str | os.PathLike[str], write_to: Callable[[Path], object]) -> None:
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}, because the folder {target.parent} does not exist.")
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot write {path}, because it is a folder. Give the name of a file.")
+    temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        temporary.touch()
+        mode = (target if target.exists() else temporary).stat().st_mode
+        write_to(temporary)
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        # safetensors makes its files private.
+        temporary.chmod(mode)
+        temporary.replace(target)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str], members: Collection[str]) -> Contents:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"There is no file at {path}. A trace is one safetensors file.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            metadata = file.metadata() or {}
+            _require_version(path, metadata)
+            # Copied, because a mapped file that is later cut short would crash the process.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} is truncated or is not a safetensors file ({error}). Copy it again, or save the trace again."
+        ) from error
+    try:
+        return _contents(metadata, tensors, members)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"{path} is a damaged trace ({type(error).__name__}: {error}). Save it again.") from error
+
+
+def _require_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:
+    version = metadata.get("format_version", "")
+    if metadata.get("format") != FORMAT or not version.isdecimal() or int(version) < 1:
+        raise ValueError(f"{path} is a safetensors file, but not a trace. Trace.load reads what Trace.save writes.")
+    if int(version) > VERSION:
+        raise ValueError(
+            f"{path} has trace format version {version}, and this hf_capture reads up to {VERSION}. Upgrade hf_capture."
+        )
+
+
+def _contents(metadata: dict[str, str], tensors: dict[str, Tensor], members: Collection[str]) -> Contents:
+    entries = []
+    for label, described in json.loads(metadata["entries"]).items():
+        fields = {name: described[name] for name in _DESCRIBED}
+        if fields["member"] not in members:
+            raise ValueError(f"there is no member {fields['member']!r}")
+        fields["heads"] = None if fields["heads"] is None else tuple(fields["heads"])
+        positions = None if fields["side"] is None else tensors[f"positions/{label}"]
+        entries.append(Entry(tensor=tensors[label], positions=positions, **fields))
+    strings = json.loads(metadata["token_strings"])
+    strings = None if strings is None else {int(token): str(text) for token, text in strings.items()}
+    return entries, {name: tensors.get(name) for name in TOKEN_TENSORS}, strings, bool(json.loads(metadata["is_row"]))
+
+
+def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory."""
+    seen, separate = set(), {}
+    for name, tensor in tensors.items():
+        memory = (tensor.device, tensor.untyped_storage().data_ptr())
+        tensor = tensor.detach()
+        separate[name] = tensor.clone(memory_format=torch.contiguous_format) if memory in seen else tensor.contiguous()
+        seen.add(memory)
+    return separate

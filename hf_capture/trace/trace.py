@@ -1,0 +1,230 @@
+"""`Trace`: captured tensors, lined up with the tokens."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat.memory import size_in_words
+from . import storage
+from .entry import Entry
+from .source import UNKNOWN_TOKEN
+
+MEMBERS = (
+    "attentions",
+    "cross_attentions",
+    "encoder_attentions",
+    "hidden_states",
+    "encoder_hidden_states",
+    "router_logits",
+    "encoder_router_logits",
+    "captured",
+)
+FilePath = str | os.PathLike[str]
+
+
+class _Held(dict[Any, Any]):
+    def __missing__(self, key: Any) -> Any:
+        raise KeyError(f"{key!r} was not captured. This member holds {list(self) or 'nothing'}.")
+
+
+class Trace:
+    """`out.trace`, from `forward` and from `generate`.
+
+    Position `t` holds what the model computed on reading token `t`, and zeros where `mask` is false. Each per-layer
+    member maps a layer's number to its tensor.
+
+    Attributes:
+        attentions, cross_attentions, encoder_attentions: `[batch, heads, query, key]`.
+        hidden_states, encoder_hidden_states, router_logits, encoder_router_logits: `[batch, tokens, width]`.
+        captured: `captured[path]` and `captured[point][layer]`, as `[batch, tokens, ...]`.
+        token_ids, mask, encoder_token_ids, encoder_mask: `[batch, tokens]`. An id that the call never saw is -1.
+    """
+
+    attentions: dict[int, Tensor]
+    cross_attentions: dict[int, Tensor]
+    encoder_attentions: dict[int, Tensor]
+    hidden_states: dict[int, Tensor]
+    encoder_hidden_states: dict[int, Tensor]
+    router_logits: dict[int, Tensor]
+    encoder_router_logits: dict[int, Tensor]
+    captured: dict[str, Any]
+
+    def __init__(
+        self,
+        entries: Iterable[Entry],
+        token_ids: Tensor | None,
+        mask: Tensor | None,
+        encoder_token_ids: Tensor | None = None,
+        encoder_mask: Tensor | None = None,
+        token_strings: dict[int, str] | None = None,
+        is_row: bool = False,
+    ) -> None:
+        self._entries, self._token_strings, self._is_row = list(entries), token_strings, is_row
+        self.token_ids, self.mask = token_ids, mask
+        self.encoder_token_ids, self.encoder_mask = encoder_token_ids, encoder_mask
+        for member in MEMBERS:
+            setattr(self, member, _Held())
+        for entry in self._entries:
+            if entry.name is None:
+                getattr(self, entry.member)[entry.layer] = entry.tensor
+            elif entry.layer is None:
+                self.captured[entry.name] = entry.tensor
+            else:
+                self.captured.setdefault(entry.name, _Held())[entry.layer] = entry.tensor
+
+    def positions(self, member: str, key: int | str) -> Tensor:
+        """The position of each token that `member[key]` holds, as `[batch, tokens]`."""
+        positions = self._entry(member, key).positions
+        if positions is None:
+            raise ValueError(f"{member}[{key!r}] does not have one value for each token, so it has no positions.")
+        return positions
+
+    def heads(self, member: str, key: int | str) -> tuple[int, ...] | None:
+        """The model's number for each head that `member[key]` holds, or `None` if no heads were selected."""
+        return self._entry(member, key).heads
+
+    def row(self, index: int) -> "Trace":
+        """One sequence, without the batch axis or padding. Its positions count real tokens alone."""
+        if self._is_row:
+            raise ValueError("This trace is already one row.")
+        batch = len(self._entries[0].tensor if self.mask is None else self.mask)
+        if not -batch <= index < batch:
+            raise IndexError(f"Row {index} is not in this trace, which has rows 0 to {batch - 1}.")
+        mask, encoder_mask = (None if one is None else one[index] for one in (self.mask, self.encoder_mask))
+
+        def real(values: Tensor | None, kept: Tensor | None) -> Tensor | None:
+            return None if values is None else values[index] if kept is None else values[index][kept]
+
+        masks = {"decoder": mask, "encoder": encoder_mask}
+        return Trace(
+            # What does not follow the batch, such as a vision tower's output, has no row to take.
+            [entry.row(index, masks) if len(entry.tensor) == batch else entry for entry in self._entries],
+            *(real(values, mask) for values in (self.token_ids, self.mask)),
+            *(real(values, encoder_mask) for values in (self.encoder_token_ids, self.encoder_mask)),
+            token_strings=self._token_strings,
+            is_row=True,
+        )
+
+    def to(self, device: torch.device | str | int) -> "Trace":
+        """A trace with every tensor on `device`."""
+        place = torch.device(device)
+        return self._mapped(lambda tensor: tensor.to(place))
+
+    def with_tokens(self, tokenizer: Any) -> "Trace":
+        """A trace that knows its tokens' strings, and keeps them when it is saved."""
+        given = [ids.flatten() for ids in (self.token_ids, self.encoder_token_ids) if ids is not None]
+        if not given:
+            raise ValueError("This trace has no token ids, because the model was not given any.")
+        named = self._mapped(lambda tensor: tensor)
+        ids = {token for part in given for token in part.tolist() if token >= 0}
+        named._token_strings = {token: tokenizer.decode([token]) for token in ids}
+        return named
+
+    def tokens(self, tokenizer: Any = None, *, encoder: bool = False) -> list[Any]:
+        """The string of each token, shaped like `token_ids`."""
+        strings = (self if tokenizer is None else self.with_tokens(tokenizer))._token_strings
+        ids = self.encoder_token_ids if encoder else self.token_ids
+        if ids is None:
+            raise ValueError(f"This trace has no {'encoder ' * encoder}token ids.")
+        if strings is None:
+            raise ValueError("This trace has token ids but not their strings. Pass a tokenizer.")
+        rows = [[strings.get(token, "") for token in row] for row in torch.atleast_2d(ids).tolist()]
+        return rows[0] if self._is_row else rows
+
+    def save(self, path: FilePath, tokenizer: Any = None) -> None:
+        """Write one safetensors file. An existing file is replaced only once the new one is whole."""
+        trace = self if tokenizer is None else self.with_tokens(tokenizer)
+        storage.write(path, trace._entries, trace._token_tensors(), trace._token_strings, trace._is_row)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Trace":
+        entries, tokens, strings, is_row = storage.read(path, MEMBERS)
+        return cls(entries, **tokens, token_strings=strings, is_row=is_row)
+
+    def plot_attention(
+        self,
+        layer: int | None = None,
+        head: int | None = None,
+        *,
+        row: int = 0,
+        member: str | None = None,
+        tokenizer: Any = None,
+        ax: Any = None,
+    ) -> Any:
+        """A heat map of one head, or of the mean over heads, as a matplotlib figure. It needs the `plot` extra.
+
+        Args:
+            layer: By default the first that was captured.
+            head: The model's number for it.
+            member: "attentions", "cross_attentions" or "encoder_attentions". By default the first that is held.
+        """
+        from .maps import attention_maps
+        from .plotting import plot
+
+        return plot(attention_maps(self, row, member, tokenizer), layer, head, ax)
+
+    def to_html(
+        self, path: FilePath | None = None, *, row: int = 0, member: str | None = None, tokenizer: Any = None
+    ) -> Any:
+        """An offline page for exploring attention. It is written to `path`, and the result shows in a notebook."""
+        from .maps import attention_maps
+        from .page import render
+
+        page = render(attention_maps(self, row, member, tokenizer))
+        if path is not None:
+            storage.write_atomically(path, lambda temporary: temporary.write_text(page, encoding="utf-8"))
+        return page
+
+    def __repr__(self) -> str:
+        size = size_in_words(sum(entry.tensor.nbytes for entry in self._entries))
+        shape = "" if self.mask is None else " x ".join(map(str, self.mask.shape)) + " tokens, "
+        groups: dict[tuple[str, str], list[Entry]] = {}
+        for entry in self._entries:
+            heads = "" if entry.heads is None else f", heads {list(entry.heads)}"
+            what = f"{list(entry.tensor.shape)} {str(entry.tensor.dtype).removeprefix('torch.')}{heads}"
+            name = entry.member if entry.name is None else f"captured[{entry.name!r}]"
+            groups.setdefault((name, f"{what} on {entry.tensor.device}"), []).append(entry)
+        lines = [f"Trace({shape}{size})"]
+        for (name, what), entries in groups.items():
+            layers = [entry.layer for entry in entries if entry.layer is not None]
+            lines.append(f"  {name}{f'[{in_words(layers)}]' if layers else ''}: {what}")
+        return "\n".join(lines)
+
+    def _entry(self, member: str, key: int | str) -> Entry:
+        if member not in MEMBERS:
+            raise ValueError(f"A trace has no member {member!r}. Its members are {', '.join(MEMBERS)}.")
+        # This raises for a key that is not held.
+        getattr(self, member)[key]
+        return next(one for one in self._entries if one.member == member and key == (one.name or one.layer))
+
+    def _token_tensors(self) -> dict[str, Tensor | None]:
+        return {name: getattr(self, name) for name in storage.TOKEN_TENSORS}
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Trace":
+        def changed(tensor: Tensor | None) -> Tensor | None:
+            return None if tensor is None else change(tensor)
+
+        entries = [one._replace(tensor=change(one.tensor), positions=changed(one.positions)) for one in self._entries]
+        tokens = {name: changed(tensor) for name, tensor in self._token_tensors().items()}
+        return Trace(entries, **tokens, token_strings=self._token_strings, is_row=self._is_row)
+
+    def _labels(self, side: str | None, length: int) -> list[str]:
+        """For a row: each token's string, or else its id, or else its position."""
+        ids = self.encoder_token_ids if side == "encoder" else self.token_ids
+        if ids is None or len(ids) != length:
+            return [str(position) for position in range(length)]
+        strings = self._token_strings or {}
+        return ["?" if token == UNKNOWN_TOKEN else strings.get(token, f"[{token}]") for token in ids.tolist()]
+
+
+def in_words(numbers: Iterable[int]) -> str:
+    """
+    >>> in_words(range(30)), in_words([1, 4])
+    ('0 to 29', '1, 4')
+    """
+    ordered = sorted(set(numbers))
+    is_run = len(ordered) > 2 and ordered[-1] - ordered[0] == len(ordered) - 1
+    return f"{ordered[0]} to {ordered[-1]}" if is_run else ", ".join(map(str, ordered))
