@@ -1,23 +1,34 @@
 PYTHON ?= python3
 VENV ?= .venv
+BASE ?= main
+JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+OLDEST := $(VENV)/oldest
+# Each worker has one thread, and takes whole files so that their models are compiled once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
 
-.PHONY: demo test lint bench test-gpu
+.PHONY: demo test test-core test-changed test-oldest test-gpu lint census prove-fetcher bench bench-select
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -m "not gpu" $(ARGS)
+	$(PYTEST) $(ARGS)
 
-lint: $(READY)
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+test-core: $(READY)
+	$(PYTEST) tests/core tests/models $(ARGS)
 
-bench: $(READY)
-	$(BIN)/python utils/benchmark.py $(ARGS)
+# pytest exits with 5 when all that was chosen needs a GPU.
+test-changed:
+	@tests=$$($(PYTHON) utils/tests_fetcher.py --base "$(BASE)") || exit; \
+	if [ -z "$$tests" ]; then echo "No test can be affected by the changes since $(BASE)."; exit; fi; \
+	$(MAKE) --silent $(READY) || exit; \
+	echo "$$tests" > $(VENV)/changed-tests; \
+	$(PYTEST) @$(VENV)/changed-tests $(ARGS) || [ $$? = 5 ]
+
+test-oldest: $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) tests/core $(addprefix tests/models/,llama gpt2 mistral mixtral t5 bert) $(ARGS)
 
 # Installs and downloads nothing: it uses the torch and Transformers that $(PYTHON) already has.
 test-gpu: export HF_HUB_OFFLINE = 1
@@ -27,9 +38,32 @@ test-gpu:
 	$(PYTHON) -m pytest tests/gpu $(ARGS)
 	$(PYTHON) utils/benchmark.py --device cuda --random-weights --rounds 5
 
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+census: $(READY)
+	$(BIN)/python -m utils.census $(ARGS)
+
+prove-fetcher: $(READY)
+	$(BIN)/python -m utils.prove_fetcher $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python utils/benchmark.py $(ARGS)
+
+bench-select: $(READY)
+	$(BIN)/python -m utils.benchmark_selection $(ARGS)
+
 # torch goes first, so that no other package picks its version.
 $(READY): setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[test,lint]"
+	touch $@
+
+# Laid over the development set, so that torch is not installed twice.
+$(OLDEST)/.installed: $(READY) constraints-oldest.txt
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(OLDEST) -r constraints-oldest.txt
 	touch $@

@@ -21,7 +21,9 @@ setup(
         "accelerate>=1.1",
         "safetensors>=0.8",
         "psutil>=5.9",
+        "tqdm>=4.60",
     ],
+    entry_points={"console_scripts": ["hf-capture = hf_capture.cli:main"]},
     extras_require={
         "plot": ["matplotlib>=3.7"],
         "test": [

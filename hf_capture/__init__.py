@@ -52,9 +52,9 @@ _MODULE_OF = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .compat.startup import import_compiler
+    from .compat.startup import prepare
 
-    import_compiler()
+    prepare()
     return getattr(import_module(_MODULE_OF[name], __name__), name)
 
 

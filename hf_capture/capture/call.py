@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compat.caches import cache_in, is_static, past_length
+from ..compat.compiler import inlined_only
 from ..trace.joining import last_positions
 from ..trace.outputs import with_trace
 from ..trace.source import Source
@@ -50,11 +51,13 @@ def call_with_capture(model: Any, forward: Callable[..., Any], args: tuple[Any, 
     return outputs.to_tuple() if as_tuple else outputs
 
 
+@inlined_only
 def _wants_tuple(model: Any, kwargs: dict[str, Any]) -> bool:
     asked = kwargs.get("return_dict")
     return (getattr(model.config, "return_dict", True) if asked is None else asked) is False
 
 
+@inlined_only
 def _token_tensors(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """What the trace needs of the inputs. Copied, because callers reuse their buffers."""
     has_encoder = any(name.startswith("decoder_") for name in model._capture_parameters)
@@ -80,6 +83,7 @@ def _has_dims(value: Any, count: int) -> bool:
     return isinstance(value, Tensor) and value.ndim == count
 
 
+@inlined_only
 def _reading(plan: Plan, inputs: dict[str, Any], tensors: dict[str, Any]) -> Reading:
     if any(want.point in STATE_POINTS[1:] for want in plan) and is_static(cache_in(inputs)):
         raise ValueError("forward cannot find the new keys and values in a static cache. Pass a dynamic one, or none.")
@@ -98,6 +102,7 @@ def _columns(want: Want, mask: Tensor | None, shape: tuple[int, int] | None) -> 
     return slice(-1, None) if mask is None or shape is None else last_positions(mask[:, -shape[1] :])
 
 
+@inlined_only
 def _require_room(model: Any, plan: Plan, reading: Reading, past: int) -> None:
     assert reading.shape is not None
     batch, read = reading.shape
@@ -110,6 +115,7 @@ def _require_room(model: Any, plan: Plan, reading: Reading, past: int) -> None:
     require_room(estimate(model, counted, batch, queries, read, past + read), "This capture")
 
 
+@inlined_only
 def _with_results(model: Any, outputs: Any, plan: Plan, found: Found, tensors: dict[str, Any]) -> Any:
     fields: dict[str, Any] = {}
     tensors["values"] = {}

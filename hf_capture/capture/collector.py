@@ -11,12 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compat.compiler import inlined_only
 from .views import View
 
 
 class _Turn:
     """One expected arrival."""
 
+    @inlined_only
     def __init__(self, wanted: bool, following: "_Turn | None") -> None:
         self.wanted = wanted
         self.following = following
@@ -25,6 +27,7 @@ class _Turn:
 class Channel:
     """The values of one point in one call, in order of arrival."""
 
+    @inlined_only
     def __init__(self, wanted: tuple[bool, ...] | None, view: View | None = None, is_registered: bool = False) -> None:
         """`wanted` has a flag for each expected arrival. With `None`, everything that arrives is kept."""
         self.wanted, self.view, self.is_registered = wanted, view, is_registered
@@ -39,9 +42,11 @@ class Channel:
             turn = _Turn(flag, turn)
         self._turn = None if wanted is None else turn
 
+    @inlined_only
     def wants_next(self) -> bool:
         return self._turn is None or self._turn.wanted
 
+    @inlined_only
     def add(self, value: Any) -> None:
         self.started = True
         if self.wants_next():
@@ -92,12 +97,15 @@ class Open:
         slot: Over a static cache, where this token's key and value are.
     """
 
+    @inlined_only
     def __init__(self, own: Channels, routed: Channels, shared: Channels, slot: Tensor | None = None) -> None:
         self.own, self.routed, self.shared, self.slot = own, routed, shared, slot
 
+    @inlined_only
     def channels(self, point: str) -> list[Channel]:
         return [group[point] for group in (self.own, self.routed) if point in group]
 
+    @inlined_only
     def receivers(self, point: str) -> list[Channel]:
         """Also the channel of a registered point, which takes values from every inner model."""
         is_registered = point in self.shared and self.shared[point].is_registered
@@ -112,11 +120,13 @@ class Open:
 class Collector:
     """One thread's state. `open` is `None` wherever nothing is being captured."""
 
+    @inlined_only
     def __init__(self) -> None:
         self.open: Open | None = None
 
 
 class _PerThread(threading.local):
+    @inlined_only
     def __init__(self) -> None:
         self.collector = Collector()
 
@@ -124,5 +134,6 @@ class _PerThread(threading.local):
 _per_thread = _PerThread()
 
 
+@inlined_only
 def current_collector() -> Collector:
     return _per_thread.collector

@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compat.compiler import inlined_only
 from .collector import Channel, Open, current_collector
 from .keywords import STANDARD_POINTS, pick
 from .plan import Plan, Want
 from .scope import drain, end_with_final_state
+from .sites import PASSED_BY_HAND
 from .views import Columns, View
 
 Found = dict[str, tuple[Any, ...]]
@@ -18,7 +20,11 @@ class Reading:
     """What one pass reads."""
 
     def __init__(
-        self, shape: tuple[int, int] | None, columns: dict[str, Columns] | None = None, slot: Tensor | None = None
+        self,
+        shape: tuple[int, int] | None,
+        columns: dict[str, Columns] | None = None,
+        slot: Tensor | None = None,
+        generating: bool = False,
     ) -> None:
         """
         Args:
@@ -27,12 +33,17 @@ class Reading:
             slot: Over a static cache, where the new key and value go.
         """
         self.shape, self.columns, self.slot = shape, columns or {}, slot
+        self.generating = generating
 
+    @inlined_only
     def view(self, want: Want) -> View:
         shape = self.shape if want.series.side == "decoder" else None
-        return View(want.series, want.select, self.columns.get(want.key), shape)
+        return View(
+            want.series, want.select, self.columns.get(want.key), shape, self.generating and not want.series.in_output
+        )
 
 
+@inlined_only
 def stock_keywords(plan: Plan) -> dict[str, Any]:
     """What the model itself has to be asked for."""
     return {f"output_{want.point}": True for want in plan if want.route != "channel"}
@@ -53,6 +64,8 @@ def gather(model: Any, run: Callable[[], Any], plan: Plan, reading: Reading) -> 
         for want in plan
         if want.route == "channel"
     }
+    if any(want.route != "channel" and want.point == "attentions" for want in plan):
+        shared[PASSED_BY_HAND] = Channel(None, None, True)
     # A call made from inside another, by a hook for instance, must not add to the outer call's channels.
     collector = current_collector()
     outer = collector.open
@@ -77,6 +90,7 @@ def gather(model: Any, run: Callable[[], Any], plan: Plan, reading: Reading) -> 
     return outputs, found
 
 
+@inlined_only
 def select_late(want: Want, values: Any, view: View) -> tuple[Any, ...]:
     numbers, layers = want.series.numbers_for(values), want.select.layers
     wanted = (True,) * len(values) if layers is None else pick(want.key, layers, numbers, max(numbers) + 1)
@@ -92,6 +106,7 @@ def missing(model: Any, point: str) -> ValueError:
     )
 
 
+@inlined_only
 def _drained(model: Any, want: Want, channel: Channel) -> tuple[Any, ...]:
     # Cross-attention and an encoder run only when their inputs are given.
     if not channel.started and want.point in STANDARD_POINTS and want.key.startswith(("cross_", "encoder_")):

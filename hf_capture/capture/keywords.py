@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from ..compat.compiler import inlined_only
 from ..trace.trace import in_words
 from .select import Select, as_indices
 
@@ -23,6 +24,7 @@ class Request:
         return not self.outputs and not self.captures
 
 
+@inlined_only
 def read_request(keywords: Mapping[str, Any], extra_points: Iterable[str]) -> Request:
     outputs, captures = {}, {}
     for point in (*STANDARD_POINTS, *extra_points):

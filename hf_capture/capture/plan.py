@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
+from ..compat.compiler import inlined_only
 from ..trace.source import Series, Side
 from ..trace.trace import MEMBERS
 from .fields import Field
@@ -35,6 +36,7 @@ class Want(NamedTuple):
 Plan = tuple[Want, ...]
 
 
+@inlined_only
 def resolve(model: Any, request: Request, *, generating: bool) -> Plan:
     site = model._capture_site
     plan: list[Want] = []
@@ -83,8 +85,6 @@ def _declared(fields: dict[str, Field], point: str, asked: Asked, *, in_output: 
         layout, wanted = field.layout, None
         if route == "channel" and select.layers is not None and layout.numbers:
             wanted = pick(key, select.layers, layout.numbers, layout.depth)
-        elif route == "channel" and not is_registered:
-            wanted = (True,) * len(layout.numbers)
         series = series_for(key, field.side, select, layout.numbers, in_output)
         if select.heads is not None and field.heads is not None:
             series = series._replace(heads=tuple(checked_heads(key, select.heads, field.heads)))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from ..compat.compiler import inlined_only
 from ..compat.decorators import with_own_code
 from ..compat.modules import POINTS_ASKED_WITH_ATTENTIONS, attention_implementation
 from .collector import Channel, Channels, Open, current_collector
@@ -35,6 +36,7 @@ def collecting(forward: Callable[..., Any], tie_last_by_default: bool) -> Callab
     return with_own_code(collect)
 
 
+@inlined_only
 def drain(model: Any, point: str, channel: Channel) -> tuple[Any, ...]:
     """The channel's values, unless some are missing: a short tuple would put layers at the wrong indices."""
     implementation = attention_implementation(model.config)
@@ -52,6 +54,7 @@ def drain(model: Any, point: str, channel: Channel) -> tuple[Any, ...]:
     return channel.values()
 
 
+@inlined_only
 def _open(model: Any, kwargs: dict[str, Any], outer: Open | None) -> Open | None:
     site = model._capture_site
     own: Channels = {}
@@ -68,6 +71,7 @@ def _open(model: Any, kwargs: dict[str, Any], outer: Open | None) -> Open | None
     return Open(own, routed, outer.shared, outer.slot)
 
 
+@inlined_only
 def end_with_final_state(channels: list[Channel], outputs: Any) -> None:
     """The last hidden state is the one after the final norm, not the last layer's output."""
     for channel in channels:

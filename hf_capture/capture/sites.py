@@ -16,6 +16,9 @@ from .registry import Match, Tap, declared_points, extra_points, match_modules
 # The arguments whose effect on the weights `attention.py` reproduces.
 _REPRODUCED = ("attention_mask", "dropout", "scaling", "is_causal", "position_bias")
 
+# The point of attention modules whose weights go up to the output by hand. Its channel only says that they are wanted.
+PASSED_BY_HAND = "attentions passed by hand"
+
 
 class Sizes(NamedTuple):
     """What the config says of the text model, for a model that declares no points."""
@@ -80,6 +83,10 @@ def find_sites(
             found.is_routed &= can_route
             site.routes[point], root.fields[key] = key, found
         root.stack_paths[side] = paths[stack]
+    for point in STANDARD_POINTS[:2] if len(stacks) > 1 else ():
+        # One of the two stacks may pass this point up by hand.
+        for side in stacks:
+            root.fields.setdefault(f"{side}_{point}", Field(point, side, Layout(), is_routed=False))
     root.has_towers = len(with_layers) > len(stacks) > 0
 
     extras = [point for match in matches if match.module is match.models[-1] for point in extra_points(match.module)]
@@ -92,7 +99,10 @@ def find_sites(
 def _mark_attention(matches: list[Match], sites: dict[nn.Module, Site]) -> None:
     for match in matches:
         points = tuple(tap.point for tap in match.taps if tap.point.endswith("attentions"))
-        for module in match.module.modules() if points else ():
+        is_declared = any(name.endswith("attentions") for name in declared_points(match.models[-1]))
+        inside = match.module.modules() if points else () if is_declared else (match.module,)
+        points = points or (PASSED_BY_HAND,)
+        for module in inside:
             if hasattr(module, "config") and (eager := eager_attention_of(module)) is not None:
                 site = sites[module]
                 site.weight_points += points

@@ -14,12 +14,17 @@ Columns = slice | Tensor | None
 
 
 class View:
-    def __init__(self, series: Series, select: Select, columns: Columns, shape: tuple[int, int] | None) -> None:
+    def __init__(
+        self, series: Series, select: Select, columns: Columns, shape: tuple[int, int] | None, must_align: bool = False
+    ) -> None:
         """`shape` is the batch and the tokens that this pass reads, if the series follows them."""
         self.series, self.select, self.columns, self.shape = series, select, columns, shape
+        self.must_align = must_align
 
     def apply(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
+            if self.series.in_output and not self.is_narrower() and self.select.storing == Select().storing:
+                return value
             raise TypeError(f"{self.series.key} gives a {type(value).__name__}, not a tensor. Name one of its parts.")
         return self.finish(self.narrow(value))
 
@@ -68,17 +73,17 @@ class View:
         if self.shape is None:
             return value
         (batch, tokens), axis = self.shape, self.series.token_axis
-        if value.ndim > axis and value.shape[axis] == tokens and (value.ndim > 2 or value.shape[0] == batch):
+        if value.ndim > 2 and value.shape[axis] == tokens and (value.shape[0] == batch or value.shape[0] == 1):
             # Position embeddings are often computed once for the whole batch.
-            is_flat_router = value.ndim == 2 and self.series.member.endswith("router_logits")
-            if not is_flat_router and (value.shape[0] == batch or value.shape[0] == 1):
-                return value if value.shape[0] == batch else value.expand(batch, *value.shape[1:])
+            return value if value.shape[0] == batch else value.expand(batch, *value.shape[1:])
         # Mixtures of experts work on the tokens of all rows as one list.
         if value.ndim == 2 and value.shape[0] == batch * tokens:
             return value.reshape(batch, tokens, value.shape[1])
+        if self.columns is None and not self.must_align:
+            return value
         raise ValueError(
             f"{self.series.key} gives shape {list(value.shape)} for {batch} rows of {tokens} tokens, so it cannot be "
-            "lined up with them. Select a module that gives one value for each token."
+            "lined up with them. Capture it in a forward pass, with tokens='all'."
         )
 
 

@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import torch
+import torch._dynamo
 from torch import fx
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
 
+F = TypeVar("F", bound=Callable[..., Any])
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 # Dynamo runs a function with this mark once, for real, and takes its result as a constant.
 at_trace_time = torch.compiler.assume_constant_result
-plain_tensor_rules = torch._C.DisableTorchFunctionSubclass
 
 
 def named_backend(name: str) -> Backend:
@@ -45,6 +48,25 @@ def let_vary(tensor: torch.Tensor, *dims: int) -> None:
 def assume_equal(size: int, other: int) -> None:
     """Tell the tracer that two varying sizes are one, which keeps its symbolic reasoning short."""
     torch._check(size == other)
+
+
+def inlined_only(function: F) -> F:
+    """Dynamo still traces it as part of a caller, but never compiles it, or what it calls, as a graph of its own.
+
+    After a graph break it would, for no gain, and a report would be full of our bookkeeping's recompiles.
+    """
+    skip = torch._dynamo.types.FrameAction.SKIP
+    set_code_exec_strategy(function.__code__, torch._dynamo.types.FrameExecStrategy(skip, skip))
+    return function
+
+
+def recompile_allowance(modules: int) -> AbstractContextManager[Any]:
+    """Modules of one class share a recompile limit, and with a cache each layer needs a graph for its own index."""
+    config = torch._dynamo.config
+    # Where the setting is not the thread's own, changing it would reach other threads, and might never be undone.
+    if modules < 2 or not hasattr(torch.utils._config_module, "ContextVar"):
+        return nullcontext()
+    return config.patch(recompile_limit=config.recompile_limit * modules)
 
 
 def example_value(node: Any) -> Any:

@@ -36,6 +36,13 @@ def attention_implementation(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
+def force_eager_attention(model: nn.Module) -> None:
+    """`set_attn_implementation` declines for a class whose source it cannot read, and misses copied configs."""
+    for module in model.modules():
+        if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+            config._attn_implementation = "eager"  # type: ignore[union-attr]
+
+
 def restore_attention_implementation(config: Any, name: str | None) -> None:
     """Whisper's `generate` switches to eager attention for timestamps, and does not switch back."""
     if name == "sdpa" and attention_implementation(config) == "eager":

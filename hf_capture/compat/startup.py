@@ -1,9 +1,19 @@
-"""The first import of torch's compiler, which creates its cache folder as a side effect."""
+"""What has to happen once, before anything else imports Transformers."""
 
 import traceback
+from functools import cache
+
+from .versions import require_private_names, warn_outside_range
 
 
-def import_compiler() -> None:
+@cache
+def prepare() -> None:
+    _import_compiler()
+    require_private_names()
+    warn_outside_range()
+
+
+def _import_compiler() -> None:
     """Import Dynamo before Transformers does, so that an unusable cache folder gets a remedy."""
     try:
         import torch._dynamo  # noqa: F401

@@ -127,7 +127,7 @@ class GenerateCall:
                 if encoded and want.route != "stock" and want.key not in self._encoded:
                     encoded = select_late(want, encoded, Reading(None).view(want))
                 values |= {want.key: encoded} if encoded else {}
-            elif want.series.tokens != "all" or any(span.positions for span in spans[want.key]):
+            elif want.series.tokens != "all" or any(one is not None for step in steps[want.key] for one in step):
                 values[want.key] = steps[want.key]
         for want in plan:
             if not any(other.point == want.point and other.key in values for other in plan):

@@ -11,6 +11,7 @@ from transformers import GenerationConfig, StoppingCriteriaList
 from ..capture.gathering import Found, run_pass
 from ..capture.plan import Plan
 from ..compat.caches import cache_in, is_callers, past_length, windows_of
+from ..compat.compiler import inlined_only
 from ..compat.generation import dropped_mask_length
 from .decoder import Decoder
 from .inputs import InputNames
@@ -27,6 +28,7 @@ class _Running(threading.local):
 _running = _Running()
 
 
+@inlined_only
 def running_decoding(model: object) -> "Decoding | None":
     decoding = _running.decoding
     return decoding if decoding is not None and decoding.model is model else None

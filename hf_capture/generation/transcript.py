@@ -68,7 +68,7 @@ class Transcript:
         """The prompt is selected from inside the model, so that nothing else is computed."""
         wanted = [(log.want, positions) for log in self._logs if (positions := overlap(log.possible, read))]
         columns: Any = {want.key: as_columns(positions, read) for want, positions in wanted}
-        return tuple(want for want, _ in wanted), Reading((self._batch, len(read)), columns)
+        return tuple(want for want, _ in wanted), Reading((self._batch, len(read)), columns, generating=True)
 
     def add_prompt(self, found: Found, read: range) -> None:
         for log in self._logs:

@@ -89,15 +89,10 @@ class CaptureModel:
                     f"{type(model).__name__} inherits from CaptureMixin, so it has no stock class to go back to. "
                     "Load its state_dict into the class that you want."
                 )
-            remove_capture(model)
+            uninstall(model)
+            for module in model.modules():
+                vars(module).pop(STATE, None)
         return model
-
-
-def remove_capture(model: Any) -> None:
-    """A model that inherits from the mixin gets the same class without it, which shares its other methods."""
-    uninstall(model)
-    for module in model.modules():
-        vars(module).pop(STATE, None)
 
 
 def _require_model(model: object, verb: str) -> None:

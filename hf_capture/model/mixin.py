@@ -1,6 +1,7 @@
 """`CaptureMixin`: capture and compiled decoding, as a base class."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..capture.paths import capture_points
 from ..capture.scope import collecting
 from ..capture.sites import RootSite
 from ..capture.taps import Root, named_as
+from ..compat.compiler import inlined_only, recompile_allowance
 from ..compat.decorators import rebuild, with_own_code
 from ..compat.modules import STOCK_COMPILED_STATE, named_parameters_of, set_class
 from ..generation.decoding import running_decoding
@@ -99,17 +101,27 @@ def _installing_init(init: Method) -> Method:
     return init_and_install
 
 
+@inlined_only
+def _prepared(model: Any, *, is_step: bool) -> AbstractContextManager[Any]:
+    """A step of `generate` skips the look at every module, which its first pass has taken."""
+    state = state_of(model)
+    if not is_step:
+        state.keep_installed(model)
+    return recompile_allowance(state.compiled_modules)
+
+
 def _capturing_forward(inner: Method) -> Method:
     @wraps(inner)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A subclass's `forward` is calling this one, and has already opened the call.
         if type(self)._capture_forward is not inner:
             return inner(self, *args, **kwargs)
-        if not torch.compiler.is_dynamo_compiling():
-            decoding = running_decoding(self)
+        if torch.compiler.is_dynamo_compiling():
+            return call_with_capture(self, inner, args, kwargs)
+        decoding = running_decoding(self)
+        with _prepared(self, is_step=decoding is not None and decoding.length is not None):
             if decoding is not None and decoding.expects_pass() and not args:
                 return decoding.forward(kwargs)
-            state_of(self).keep_installed(self)
-        return call_with_capture(self, inner, args, kwargs)
+            return call_with_capture(self, inner, args, kwargs)
 
     return with_own_code(forward)

@@ -104,8 +104,8 @@ def _break_findings(event: Break) -> Iterator[tuple[Kind, Finding]]:
     is_asked_skip = "skip_frame" in event.causes[0][0] and place[:2] == (cause.function, cause.file)
     if not is_asked_skip:
         yield "graph_breaks", cause
-    # The wrappers of torch and hf_capture compute nothing, so skipping them costs nothing.
-    if not event.skips_frame or users_line([place]) is None:
+    # Wrappers and decorators compute nothing, so skipping them costs nothing.
+    if not event.skips_frame or place.file.startswith((_TORCH, _OURS, f"{_TRANSFORMERS}utils{os.sep}")):
         return
     if is_asked_skip:
         yield "skipped_frames", cause
@@ -116,6 +116,8 @@ def _break_findings(event: Break) -> Iterator[tuple[Kind, Finding]]:
 
 
 def _guard_in_words(guard: str) -> tuple[str, str | None]:
+    guard = re.sub(r"\._modules\['(\d+)'\]", r"[\1]", guard)
+    guard = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", guard)
     for pattern, (words, remedy) in _GUARDS.items():
         if match := re.match(pattern, guard):
             return match.expand(words), remedy

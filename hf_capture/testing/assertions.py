@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat.modules import compiled_module_inside, remove_compilation
-from ..model.loading import remove_capture
-from ..model.mixin import CaptureMixin
+from ..capture.install import uninstall
+from ..compat.modules import compiled_module_inside, force_eager_attention, remove_compilation
+from ..model.mixin import WRAPPED_METHODS, CaptureMixin
 from ..runtime.report import CompileReport
 from ..runtime.watching import watch_compile
 from .comparing import TOLERANCE, assert_same_outputs
@@ -63,14 +63,18 @@ def assert_capture_matches(
     keywords = {"input_ids": inputs} if isinstance(inputs, torch.Tensor) else dict(inputs)
     keywords = {"output_attentions": True, "output_hidden_states": True} | keywords
     reference = stock_copy(inner)
-    calls = [(model, reference, keywords)]
+    calls: list[tuple[Any, Any, dict[str, Any]]] = []
     if generate is not None:
         calls.append((inner.generate, reference.generate, {**keywords, **generate, "return_dict_in_generate": True}))
+    # The forward pass of an encoder-decoder needs the decoder's inputs too.
+    if generate is None or not inner.config.is_encoder_decoder or "decoder_input_ids" in keywords:
+        calls.append((model, reference, keywords))
 
     with watch_compile() as report, torch.no_grad():
         for ours, theirs, options in calls:
+            # Both must draw the same samples.
             with torch.random.fork_rng():
-                expected = theirs(**{**options, **({"disable_compile": True} if ours is not model else {})})
+                expected = theirs(**options) if ours is model else theirs(**options | {"disable_compile": True})
             actual = ours(**options)
             try:
                 assert_same_outputs(actual, expected, keywords.get("attention_mask"), rtol=rtol, atol=atol)
@@ -83,6 +87,24 @@ def stock_copy(model: nn.Module) -> Any:
     shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
     reference: Any = copy.deepcopy(model, shared)
     remove_compilation(reference)
-    remove_capture(reference)
-    reference.set_attn_implementation("eager")
+    uninstall(reference)
+    if isinstance(reference, CaptureMixin):
+        reference.__class__ = _without_mixin(type(reference))
+    force_eager_attention(reference)
     return reference
+
+
+def _without_mixin(cls: Any) -> type:
+    """For a class that inherits from the mixin: a subclass whose method order leaves the mixin out."""
+    ours = set(CaptureMixin.__mro__) - {object}
+
+    class Skipping(type(cls)):  # type: ignore[misc]
+        def mro(self) -> list[type]:
+            return [base for base in super().mro() if base not in ours]
+
+    def unwrapped(name: str) -> Any:
+        members = (vars(base).get("_capture_replaced", vars(base)) for base in cls.__mro__ if base not in ours)
+        return next((found[name] for found in members if found.get(name) is not None), None)
+
+    methods = {name: unwrapped(name) for name in WRAPPED_METHODS if unwrapped(name) is not None}
+    return Skipping(cls.__name__, (cls,), {"__module__": cls.__module__, **methods})

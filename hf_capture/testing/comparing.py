@@ -60,6 +60,9 @@ def _without_padding(tensor: Tensor, name: str, mask: Tensor | None) -> Tensor:
         return tensor[mask.flatten().bool()]
     if name.endswith("attentions") and tensor.ndim == 4:
         tensor = tensor.transpose(1, 2)
+    elif name.endswith("hidden_states") and tensor.ndim == 4 and tensor.shape[1:3] == mask.shape:
+        # Several residual streams, stacked in front of the batch.
+        tensor = tensor.movedim(0, 2)
     if tensor.ndim < 3 or len(tensor) % len(mask) or tensor.shape[1] > mask.shape[1]:
         return tensor
     # Beams repeat each row, and a cache holds the first columns.

@@ -65,7 +65,8 @@ def _from_one_pass(series: Series, values: tuple[Any, ...], source: Source, mask
                 value = _repeated(value, len(mask))
             read = range(value.shape[series.token_axis] if value.ndim > series.token_axis else 0)
         positions = _positions_read(series, read, mask, shape is not None)
-        if positions is None or value.ndim <= series.token_axis or value.shape[series.token_axis] != positions.shape[1]:
+        fewest_axes = series.token_axis + (1 if series.is_reduced else 2)
+        if positions is None or value.ndim < fewest_axes or value.shape[series.token_axis] != positions.shape[1]:
             yield _entry(series, layer, value, None)
             continue
         if shape is not None and len(value) != len(shape):

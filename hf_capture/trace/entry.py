@@ -6,6 +6,8 @@ from torch import Tensor
 
 from .source import Side
 
+TOKEN_TENSORS = ("token_ids", "mask", "encoder_token_ids", "encoder_mask")
+
 
 class Entry(NamedTuple):
     member: str

@@ -74,7 +74,7 @@ def with_trace(output: Any, fields: dict[str, Any], source: Source) -> Any:
     if not isinstance(output, ModelOutput):
         return merged
     stock = output._stock_class if isinstance(output, Traced) else type(output)
-    order = [field.name for field in dataclasses.fields(stock)] if dataclasses.is_dataclass(stock) else []
+    order = [field.name for field in dataclasses.fields(output)] if stock is not ModelOutput else []
     return traced_output(stock, {key: merged[key] for key in [*order, *merged] if key in merged}, source)
 
 

@@ -12,11 +12,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from .entry import Entry
+from .entry import TOKEN_TENSORS, Entry
 
 FORMAT = "hf_capture.trace"
 VERSION = 1
-TOKEN_TENSORS = ("token_ids", "mask", "encoder_token_ids", "encoder_mask")
 _DESCRIBED = ("member", "name", "layer", "token_axis", "side", "key_side", "heads")
 
 Contents = tuple[list[Entry], dict[str, Any], dict[int, str] | None, bool]
@@ -43,12 +42,21 @@ def write(
     write_atomically(path, lambda temporary: save_file(separate, temporary, metadata))
 
 
-def write_atomically(path: str | os.PathLike[str], write_to: Callable[[Path], object]) -> None:
+def require_writable(path: str | os.PathLike[str]) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}, because the folder {target.parent} does not exist.")
     if target.is_dir():
         raise IsADirectoryError(f"Cannot write {path}, because it is a folder. Give the name of a file.")
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(f"Cannot write {path}, because you may not write to {target.parent}.")
+    if target.exists() and not target.is_file():
+        raise OSError(f"Cannot write {path}, because it is not a regular file. Give the name of one.")
+    return target
+
+
+def write_atomically(path: str | os.PathLike[str], write_to: Callable[[Path], object]) -> None:
+    target = require_writable(path)
     temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         temporary.touch()

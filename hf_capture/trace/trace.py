@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compat.memory import size_in_words
-from . import storage
-from .entry import Entry
+from .entry import TOKEN_TENSORS, Entry
 from .source import UNKNOWN_TOKEN
 
 MEMBERS = (
@@ -136,11 +135,15 @@ class Trace:
 
     def save(self, path: FilePath, tokenizer: Any = None) -> None:
         """Write one safetensors file. An existing file is replaced only once the new one is whole."""
+        from . import storage
+
         trace = self if tokenizer is None else self.with_tokens(tokenizer)
         storage.write(path, trace._entries, trace._token_tensors(), trace._token_strings, trace._is_row)
 
     @classmethod
     def load(cls, path: FilePath) -> "Trace":
+        from . import storage
+
         entries, tokens, strings, is_row = storage.read(path, MEMBERS)
         return cls(entries, **tokens, token_strings=strings, is_row=is_row)
 
@@ -172,10 +175,11 @@ class Trace:
         """An offline page for exploring attention. It is written to `path`, and the result shows in a notebook."""
         from .maps import attention_maps
         from .page import render
+        from .storage import write_atomically
 
         page = render(attention_maps(self, row, member, tokenizer))
         if path is not None:
-            storage.write_atomically(path, lambda temporary: temporary.write_text(page, encoding="utf-8"))
+            write_atomically(path, lambda temporary: temporary.write_text(page, encoding="utf-8"))
         return page
 
     def __repr__(self) -> str:
@@ -201,7 +205,7 @@ class Trace:
         return next(one for one in self._entries if one.member == member and key == (one.name or one.layer))
 
     def _token_tensors(self) -> dict[str, Tensor | None]:
-        return {name: getattr(self, name) for name in storage.TOKEN_TENSORS}
+        return {name: getattr(self, name) for name in TOKEN_TENSORS}
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "Trace":
         def changed(tensor: Tensor | None) -> Tensor | None:

@@ -1,7 +1,8 @@
 """Tiny random models, and inputs for them."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 VOCABULARY = 97
 PAD = 0
@@ -19,6 +20,7 @@ DECODER = {
 }
 SETTINGS = {
     "llama": DECODER,
+    "mixtral": {**DECODER, "num_local_experts": 4},
     "mistral": {**DECODER, "sliding_window": 5},
     "gpt2": {**SHARED, "eos_token_id": None, "n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 512},
 }
@@ -32,6 +34,15 @@ def tiny_model(family="llama", attention=None, seed=0, **changes):
     """A stock model. The same arguments give the same weights."""
     torch.manual_seed(seed)
     return AutoModelForCausalLM.from_config(tiny_config(family, **changes), attn_implementation=attention).eval()
+
+
+def tiny_tokenizer(*words):
+    """Token `i` is the word `wi`, except for the given words, which start at 3."""
+    names = [f"w{index}" for index in range(VOCABULARY)]
+    names[3 : 3 + len(words)] = words
+    tokenizer = Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}, "w2"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="w0", padding_side="left")
 
 
 def prompt(*lengths, seed=0, device="cpu"):

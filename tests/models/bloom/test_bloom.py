@@ -1,0 +1,5 @@
+from tests.models.suite import Decoder, WithInductor
+
+
+class TestBloom(WithInductor, Decoder):
+    model_type = "bloom"

@@ -1,0 +1,5 @@
+from tests.models.suite import Decoder
+
+
+class TestGPTNeoX(Decoder):
+    model_type = "gpt_neox"

@@ -1,0 +1,5 @@
+from tests.models.suite import Decoder, WithInductor
+
+
+class TestGptOss(WithInductor, Decoder):
+    model_type = "gpt_oss"

@@ -1,0 +1,5 @@
+from tests.models.suite import Decoder
+
+
+class TestMistral(Decoder):
+    model_type = "mistral"

@@ -1,0 +1,5 @@
+from tests.models.suite import Decoder
+
+
+class TestMixtral(Decoder):
+    model_type = "mixtral"

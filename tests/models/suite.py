@@ -1,0 +1,131 @@
+"""The tests that every family shares. A family's file subclasses one of the suites and says how to build it."""
+
+import unittest
+from typing import ClassVar
+
+import torch
+import transformers
+from parameterized import parameterized
+
+from hf_capture import CaptureModel, Select
+from hf_capture.testing import assert_capture_matches, assert_no_graph_breaks
+from hf_capture.testing.comparing import assert_same_outputs
+from tests.helpers.reference import EVERYTHING, Pair
+from tests.helpers.tiny import prompt
+from utils.tiny_models import build, tiny_config
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+class Family(unittest.TestCase):
+    __test__ = False
+    model_type: str
+    auto_class = "AutoModel"
+    settings: ClassVar[dict] = {}
+    # The output's field for the last stack of layers.
+    attentions = "attentions"
+
+    def __init_subclass__(cls):
+        cls.__test__ = "model_type" in vars(cls)
+
+    @classmethod
+    def setUpClass(cls):
+        torch.compiler.reset()
+        cls.pair = cls.new_pair()
+
+    @classmethod
+    def tearDownClass(cls):
+        del cls.pair
+
+    @classmethod
+    def new_pair(cls, backend="eager"):
+        auto_class = getattr(transformers, cls.auto_class)
+        ours, stock = (build(auto_class, cls.config(), attention) for attention in (None, "eager"))
+        return Pair(CaptureModel.wrap(ours), stock, backend)
+
+    @classmethod
+    def config(cls):
+        return tiny_config(cls.model_type, **cls.settings)
+
+    def inputs(self, *lengths):
+        return prompt(*lengths)
+
+    def forward_inputs(self, *lengths):
+        return self.inputs(*lengths)
+
+    def test_forward_equals_the_reference_and_is_far_from_uniform(self):
+        weights = self.pair.check_forward(self.forward_inputs(9, 4))[self.attentions][-1][0, :, -1]
+        assert weights.max() > 1.5 / weights.shape[-1]
+        assert_capture_matches(self.pair.ours, self.forward_inputs(7))
+
+    def test_selected_heads_of_the_last_attending_layer(self):
+        inputs = self.forward_inputs(9, 9)
+        with torch.no_grad():
+            full = self.pair.ours(**inputs, output_attentions=True)
+            layer = max(full.trace.attentions)
+            out = self.pair.ours(**inputs, output_attentions=Select(layers=layer, heads=[2, 0]))
+        assert [entry is not None for entry in out[self.attentions]][::-1][:2] in ([True], [True, False])
+        torch.testing.assert_close(out.trace.attentions, {layer: full[self.attentions][-1][:, [2, 0]]}, **CLOSE)
+
+
+class Encoder(Family):
+    def inputs(self, *lengths):
+        return {name: value.flip(1) for name, value in prompt(*lengths).items()}
+
+    def test_one_graph_with_dynamic_shapes(self):
+        compiled = torch.compile(self.pair.ours, backend=self.pair.backend, dynamic=True, fullgraph=True)
+        with assert_no_graph_breaks():
+            for lengths in ([9, 4], [12, 3, 7]):
+                self.pair.check_forward(self.inputs(*lengths), compiled)
+        assert len(self.pair.backend.runs) == 2
+
+
+class Decoder(Family):
+    auto_class = "AutoModelForCausalLM"
+    # More than the sliding window.
+    steps: ClassVar[dict] = {"max_new_tokens": 7, "min_new_tokens": 7}
+
+    @parameterized.expand([("greedy", {}), ("sampling", {"do_sample": True}), ("beams", {"num_beams": 2})])
+    def test_generate(self, _, options):
+        self.pair.check_generate(self.inputs(4, 2), **self.steps, **options, output_logits=True)
+
+    def test_inputs_of_other_lengths_in_turn(self):
+        for lengths in ([13, 6, 9], [8, 3]):
+            self.pair.check_generate(self.inputs(*lengths), **self.steps)
+
+    def test_the_trace_equals_one_forward(self):
+        inputs = self.inputs(8)
+        trace = self.pair.generate(inputs, **self.steps, disable_compile=True).trace
+        with torch.no_grad():
+            full = self.pair.stock(**self.whole_text(inputs, trace.token_ids), **EVERYTHING)
+        for name in (name for name in full if name.endswith(("attentions", "hidden_states")) and "image" not in name):
+            torch.testing.assert_close(
+                tuple(getattr(trace, name.removeprefix("decoder_")).values()), full[name], **CLOSE
+            )
+
+    def test_selections_while_generating_leave_the_model_as_it_is(self):
+        inputs, asking = self.inputs(9, 4), {"output_attentions": Select(), "output_hidden_states": Select()}
+        out = self.pair.generate(inputs, **asking, disable_compile=True)
+        assert_same_outputs(out, self.pair.reference(inputs), inputs.get("attention_mask"))
+
+    def whole_text(self, inputs, ids):
+        return {**inputs, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+class EncoderDecoder(Decoder):
+    auto_class = "AutoModelForSeq2SeqLM"
+    attentions = "decoder_attentions"
+    inputs = Encoder.inputs
+
+    def forward_inputs(self, *lengths):
+        return {**self.inputs(*lengths), "decoder_input_ids": prompt(*[6] * len(lengths), seed=1)["input_ids"]}
+
+    def whole_text(self, inputs, ids):
+        return {**inputs, "decoder_input_ids": ids}
+
+
+class WithInductor:
+    """For one family of each kind of attention and cache."""
+
+    def test_inductor(self):
+        self.new_pair("inductor").check_generate(self.inputs(4, 2), **self.steps, output_logits=True)

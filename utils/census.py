@@ -1,0 +1,193 @@
+"""Build every causal and sequence-to-sequence LM tiny, compare it with stock, and write docs/models.md.
+
+Each model has a process of its own, so that a crash, a hang or a huge allocation spoils one row alone.
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import resource
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import version
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from hf_capture import CaptureModel, FallbackWarning, Select
+from hf_capture.testing.comparing import assert_same_outputs
+from utils.tiny_models import VOCABULARY, language_models, tiny_language_model
+
+TABLE = Path(__file__).parents[1] / "docs" / "models.md"
+SECONDS_PER_MODEL, BYTES_PER_MODEL, NEW_TOKENS = 300, 8 * 2**30, 6
+STATIC, OWN_CACHE = "static cache", "own cache"
+
+
+@dataclass
+class Row:
+    task: str
+    model_type: str
+    # None when stock itself cannot run.
+    equal: bool | None = None
+    compiled: str | None = None
+    note: str = ""
+
+
+def left_padded_batch() -> dict[str, torch.Tensor]:
+    ids = torch.randint(3, VOCABULARY - 1, (2, 9), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(9) >= torch.tensor([[0], [5]])).long()
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def stock_result(row: Row, options: dict[str, Any]) -> tuple[Any, list[str]]:
+    """The reference, and the points that the model has."""
+    stock = tiny_language_model(row.task, row.model_type, "eager")
+    options = {**left_padded_batch(), **options, "disable_compile": True, "output_hidden_states": True}
+    try:
+        expected = stock.generate(**options, output_attentions=True)
+        if any(
+            torch.is_tensor(layer) for layer in (expected.get("attentions") or expected.decoder_attentions)[0] or ()
+        ):
+            return expected, ["attentions", "hidden_states"]
+    except AttributeError:
+        pass
+    return stock.generate(**options), ["hidden_states"]
+
+
+def examine(row: Row) -> None:
+    options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
+    options |= {"num_beams": 1, "output_logits": True, "return_dict_in_generate": True}
+    expected, points = stock_result(row, options)
+    row.equal = False
+    model = CaptureModel.wrap(tiny_language_model(row.task, row.model_type))
+    inputs, runs = left_padded_batch(), []
+
+    def backend(graph: Any, example_inputs: Any) -> Any:
+        names = {
+            frame for node in graph.graph.nodes for frame in re.findall(r"in (decode_\w+)", node.stack_trace or "")
+        }
+
+        def run(*inputs: Any) -> Any:
+            runs.append(STATIC if "decode_one_token" in names else OWN_CACHE)
+            return graph(*inputs)
+
+        return run
+
+    compile_config = transformers.CompileConfig(backend=backend)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        out = model.generate(
+            **inputs, **options, **{f"output_{point}": True for point in points}, compile_config=compile_config
+        )
+    fallbacks = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
+    if fallbacks:
+        row.note = fallbacks[0].partition("because ")[2]
+    elif len(runs) == NEW_TOKENS - 1:
+        row.compiled = runs[-1]
+    assert_same_outputs(out, expected, inputs["attention_mask"])
+    # A selection takes another route out of the model.
+    out = model.generate(**inputs, **options, **{f"output_{point}": Select() for point in points}, disable_compile=True)
+    assert_same_outputs(out, expected, inputs["attention_mask"])
+    row.equal = True
+    try:
+        assert out.trace.hidden_states
+    except ValueError:
+        row.note = f"{row.note} It has no trace: its values are not one for each token.".strip()
+
+
+def examine_and_send(row: Row, sender: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_AS, (BYTES_PER_MODEL, BYTES_PER_MODEL))
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    try:
+        examine(row)
+    except Exception as error:
+        row.note = f"{type(error).__name__}: {error}"
+    sender.send(row)
+
+
+def examine_alone(task: str, model_type: str) -> Row:
+    context = multiprocessing.get_context("forkserver")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=examine_and_send, args=(Row(task, model_type), sender))
+    process.start()
+    sender.close()
+    try:
+        row = receiver.recv() if receiver.poll(SECONDS_PER_MODEL) else Row(task, model_type, False, note="Timed out.")
+    except EOFError:
+        row = Row(task, model_type, False, note="The process died.")
+    process.kill()
+    process.join()
+    # Paths differ between machines.
+    row.note = re.sub(r"/\S*/(?=(transformers|hf_capture|torch)/)", "", " ".join(row.note.split()))[:260]
+    print(table_line(row), flush=True)
+    return row
+
+
+def table_line(row: Row) -> str:
+    equal = {True: "yes", False: "**no**", None: "stock fails"}[row.equal]
+    compiled = row.compiled or ("" if row.equal is None else "**no**")
+    note = re.sub(r"([|<`*])", r"\\\1", row.note)
+    return f"| `{row.model_type}` | {row.task} | {equal} | {compiled} | {note} |"
+
+
+def summary(rows: list[Row]) -> str:
+    ran = [row for row in rows if row.equal is not None]
+    equal, ways = sum(bool(row.equal) for row in ran), Counter(row.compiled for row in ran)
+    whole = ways[STATIC] + ways[OWN_CACHE]
+    return (
+        f"Stock runs {len(ran)} of the {len(rows)} models in this tiny form. Of those, **{equal} equal the "
+        f"reference**\nand **{whole} ({whole / max(1, len(ran)):.1%}) compile whole**: "
+        f"{ways[STATIC]} over the static cache and "
+        f"{ways[OWN_CACHE]} over their own."
+    )
+
+
+def page(rows: list[Row]) -> str:
+    lines = "\n".join(map(table_line, rows))
+    return f"""# Supported models
+
+`make census` writes this page, here for Transformers {version("transformers")} and torch {version("torch")}.
+
+{summary(rows)}
+
+Each model is built tiny with random weights, and generates {NEW_TOKENS} tokens for a left-padded batch that
+outgrows any sliding window.
+Tokens, logits, attentions and hidden states are compared with those of stock, uncompiled, eager-attention
+Transformers, to 1e-4. "Compiled" means that every step ran as one graph, with Dynamo's `eager` backend. Only steps over
+the static cache are replayed as CUDA graphs. The other models run uncompiled, with one warning.
+
+| Model type | Task | Equal | Compiled | Why not |
+| --- | --- | --- | --- | --- |
+{lines}
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model_types", nargs="*", help="examine only these, and write no page")
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1))
+    args = parser.parse_args()
+    models = [model for model in language_models() if not args.model_types or model[1] in args.model_types]
+    if unknown := set(args.model_types) - {model_type for _, model_type in models}:
+        parser.error(f"Transformers has no language model of type {', '.join(sorted(unknown))}")
+    multiprocessing.set_forkserver_preload(["hf_capture.testing", "utils.tiny_models", "transformers.modeling_layers"])
+    with ThreadPoolExecutor(args.jobs) as threads:
+        rows = list(threads.map(lambda model: examine_alone(*model), models))
+    print(summary(rows))
+    if not args.model_types:
+        TABLE.write_text(page(rows), encoding="utf-8")
+    sys.exit(any(row.equal is False for row in rows))
+
+
+if __name__ == "__main__":
+    main()
