@@ -108,9 +108,12 @@ def timed_call(device: str) -> Call:
     tokens = _generate()
     seconds = time.perf_counter() - start
     if device == "cpu":
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Call(seconds, tokens, psutil.Process().memory_info().rss / MIB, peak / MIB)
+        return Call(seconds, tokens, psutil.Process().memory_info().rss / MIB, peak_resident_mib())
     return Call(seconds, tokens, torch.cuda.memory_reserved() / MIB, torch.cuda.max_memory_allocated() / MIB)
+
+
+def peak_resident_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / MIB
 
 
 def hardware(device: str) -> str:
@@ -142,12 +145,13 @@ def print_table(calls: dict[str, list[Call]], new_tokens: int) -> None:
     )
 
 
-def parse_arguments() -> argparse.Namespace:
-    def positive(text: str) -> int:
-        if int(text) < 1:
-            raise argparse.ArgumentTypeError("must be at least 1")
-        return int(text)
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-weights", action="store_true", help="the checkpoint's shape, with no download")

@@ -107,7 +107,7 @@ def build(auto_class: Any, config: PreTrainedConfig, attention: str | None = Non
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim > 1 and weight.is_floating_point():
-                weight.normal_(0, 1.2 / weight[0].numel() ** 0.5 if weight.ndim != 3 else 0.2)
+                weight.normal_(0, 0.2 if weight.ndim < 4 else 1.2 / weight.shape[1:].numel() ** 0.5)
             elif name.endswith(("bias", "sinks")) and weight.is_floating_point():
                 weight.add_(torch.randn_like(weight) * 0.1)
     return model

@@ -90,6 +90,10 @@ class GenerateCall:
         if self._latest is not None and self.loops == 1 and isinstance(result, ModelOutput):
             sequences, fields, source = self._latest
             if result.get("sequences") is not None and result["sequences"].equal(sequences):
+                # What the model's own `generate` made of a field stays. The trace reads the original.
+                remade = {key for key in fields if result.get(key) is not None and result[key] is not fields[key]}
+                source.tensors["values"] |= {key: fields.pop(key) for key in remade}
+                source.series = tuple(one._replace(in_output=one.key in fields) for one in source.series)
                 return with_trace(result, fields, source)
         self._require_no_selection("builds its result in a way of its own")
         return result

@@ -1,10 +1,12 @@
 import pytest
 import torch
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.utils.output_capturing import OutputRecorder
 
-from hf_capture import CaptureModel, register_points
+from hf_capture import CaptureModel, Select, register_points
+from tests.helpers.reference import CountingBackend, Pair
 from tests.helpers.tiny import prompt, tiny_config
 
 
@@ -47,3 +49,48 @@ def test_bad_registrations(model):
         register_points(model, mlps=LlamaMLP)
     with pytest.raises(TypeError, match="module class or an OutputRecorder"):
         register_points(type(model), mlps="mlp")
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, states):
+        return states + self.mix(states, states, states, average_attn_weights=False)[0]
+
+
+class Custom(PreTrainedModel):
+    """It declares nothing, and returns nothing but its last state."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed, self.blocks = torch.nn.Embedding(97, 8), torch.nn.Sequential(Block(), Block())
+
+    def forward(self, input_ids, **kwargs):
+        return BaseModelOutput(last_hidden_state=self.blocks(self.embed(input_ids)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_custom_model_learns_the_standard_points(compiled):
+    register_points(Custom, attentions=torch.nn.MultiheadAttention, hidden_states=Block)
+    model, ids, backend = (
+        CaptureModel.wrap(Custom(PreTrainedConfig()).eval()),
+        prompt(7)["input_ids"],
+        CountingBackend(),
+    )
+    call = torch.compile(model, backend=backend, fullgraph=True) if compiled else model
+    trace = call(ids, output_attentions=Select(layers=1, heads=0), output_hidden_states=True).trace
+    states = model.blocks[0](model.embed(ids))
+    torch.testing.assert_close(list(trace.hidden_states.values()), [model.embed(ids), states, model.blocks[1](states)])
+    weights = model.blocks[1].mix(states, states, states, average_attn_weights=False)[1]
+    torch.testing.assert_close(trace.attentions, {1: weights[:, :1]})
+    assert len(backend.runs) == compiled
+
+
+def test_a_registered_point_while_generating(model):
+    register_points(type(model), mlps=LlamaMLP)
+    pair = Pair(model, None)
+    trace = pair.generate(prompt(7), capture={"mlps": 1, "model.layers.1.mlp": True}).trace
+    torch.testing.assert_close(trace.captured["mlps"], {1: trace.captured["model.layers.1.mlp"]})
+    assert len(pair.backend.runs) == 4

@@ -3,12 +3,14 @@
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig, WhisperProcessor
 
+from examples.whisper_alignment import read_speech
 from hf_capture import CaptureModel
 from hf_capture.testing.comparing import assert_same_outputs
-from tests.helpers.processes import run
-from tests.helpers.reference import EVERYTHING
+from tests.helpers.processes import REPOSITORY, run
+from tests.helpers.reference import EVERYTHING, Pair
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = ["The capital of France is", "Bees make honey from the nectar of flowers, and they store it in"]
@@ -32,3 +34,43 @@ def test_the_demo_shows_attention_and_speed(tmp_path):
     lines = run(sys.executable, "examples/demo.py", "--model", tmp_path).stdout.splitlines()
     assert "tokens/s" in lines[-1] and "2 layers of attention" in lines[-1]
     assert lines[-3].count("@") >= 3
+
+
+def pair_of(name, dtype=torch.float32):
+    ours = CaptureModel.from_pretrained(name, dtype=dtype)
+    stock = getattr(transformers, type(ours).__name__).from_pretrained(name, dtype=dtype, attn_implementation="eager")
+    return Pair(ours, stock)
+
+
+def tokenized(name, side):
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side=side)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
+
+
+def test_distilgpt2():
+    pair_of("distilbert/distilgpt2").check_generate(tokenized("distilbert/distilgpt2", "left"), max_new_tokens=12)
+
+
+def test_t5_small_with_beams():
+    # Its hidden states reach thousands, where float32 rounds more coarsely than the tolerance.
+    pair_of("google-t5/t5-small", torch.float64).check_generate(
+        tokenized("google-t5/t5-small", "right"), max_new_tokens=8, num_beams=2
+    )
+
+
+def test_whisper_tiny_with_token_timestamps():
+    pair, processor = pair_of("openai/whisper-tiny"), WhisperProcessor.from_pretrained("openai/whisper-tiny")
+    speech = read_speech(str(REPOSITORY / "examples/speech.wav")).numpy()
+    inputs = processor(speech, sampling_rate=16000, return_tensors="pt", return_attention_mask=True)
+    options = {"language": "en", "return_token_timestamps": True, "return_dict_in_generate": True}
+    out = pair.ours.generate(**inputs, **options, compile_config=pair.compile_config)
+    assert_same_outputs(out, pair.stock.generate(**inputs, **options))
+    assert "quick" in processor.decode(out["sequences"][0]) and len(pair.backend.runs) == len(out["scores"]) - 1
+
+
+def test_bert_base_in_one_graph():
+    pair = pair_of("google-bert/bert-base-uncased")
+    compiled = torch.compile(pair.ours, backend=pair.backend, fullgraph=True)
+    pair.check_forward(tokenized("google-bert/bert-base-uncased", "right"), compiled)
+    assert len(pair.backend.runs) == 1

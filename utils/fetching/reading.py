@@ -54,7 +54,9 @@ def read_references(tree: ast.Module, path: str) -> References:
             found.imports += [Import(module, None if one.name == "*" else one.name, function) for one in node.names]
         elif isinstance(node, ast.Call | ast.List | ast.Tuple):
             words = [_text(item) for item in (node.args if isinstance(node, ast.Call) else node.elts)]
-            found.imports += [Import(name, "__main__") for flag, name in pairwise(words) if flag == "-m" and name]
+            programs = [name for flag, name in pairwise(words) if flag == "-m" and name]
+            found.imports += [Import(name, "__main__") for name in programs]
+            children = [child for child in children if _text(child) not in programs]
         elif is_lazy and isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test):
             for line in (line for line in node.body if isinstance(line, ast.ImportFrom)):
                 found.lazy |= {one.asname or one.name: absolute(line.module or "", line.level) for one in line.names}

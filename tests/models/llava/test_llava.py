@@ -36,4 +36,6 @@ class TestLlava(Decoder):
         asking = {"output_hidden_states": Select(layers=0, reduce=torch.zeros_like), "capture": {path: True}}
         out, expected = self.pair.ours(**inputs, **asking), self.pair.stock(**inputs)
         torch.testing.assert_close(out.logits, expected.logits, **CLOSE)
-        torch.testing.assert_close(out.trace.captured[path][0], expected.image_hidden_states, **CLOSE)
+        torch.testing.assert_close(
+            out.trace.captured[path].flatten(), torch.cat([*expected.image_hidden_states]).flatten(), **CLOSE
+        )

@@ -25,7 +25,12 @@ class TestLwDetr(Encoder):
         }
         backbone |= {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
         return LwDetrConfig(
-            backbone_config=LwDetrViTConfig(**backbone), d_model=32, decoder_layers=2, decoder_ffn_dim=48, **sizes
+            backbone_config=LwDetrViTConfig(**backbone),
+            d_model=32,
+            decoder_layers=2,
+            decoder_ffn_dim=48,
+            projector_scale_factors=[1.0],
+            **sizes,
         )
 
     def inputs(self, *lengths):
