@@ -10,7 +10,7 @@ from hf_capture import CaptureModel, Select
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a mixture of experts, such as allenai/OLMoE-1B-7B-0125")
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a mixture of experts")
     parser.add_argument("prompt", nargs="?", default="def add(a, b): return a + b. In French, that is")
     parser.add_argument("--top", type=int, default=2, help="how many experts to show")
     args = parser.parse_args()

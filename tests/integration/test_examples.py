@@ -32,7 +32,7 @@ def test_expert_routing(lines_of, tmp_path):
     stock, tokenizer = tiny_model("mixtral", num_hidden_layers=1), tiny_tokenizer()
     stock.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    rows = [line.split() for line in lines_of("examples/expert_routing.py", tmp_path, "w5 w6 w7")[1:]]
+    rows = [line.split() for line in lines_of("examples/expert_routing.py", "--model", tmp_path, "w5 w6 w7")[1:]]
     ids = tokenizer(" ".join(token.strip("'") for token, _ in rows), return_tensors="pt")["input_ids"]
     chosen = stock(ids, output_router_logits=True).router_logits[0].topk(2).indices.tolist()
     assert len(rows) == 10 and [experts for _, experts in rows] == [f"{first},{second}" for first, second in chosen]
@@ -41,4 +41,4 @@ def test_expert_routing(lines_of, tmp_path):
 def test_whisper_alignment(lines_of):
     lines = lines_of("examples/whisper_alignment.py")
     times = {line.split("'")[1].strip(): float(line.split()[0]) for line in lines}
-    assert 0 < times["quick"] < times["jumps"] < times["lazy"] < 3.6
+    assert 0 < times["you"] < times["much"] < times["welcome"] < 2.6
