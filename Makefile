@@ -8,7 +8,7 @@ OLDEST := $(VENV)/oldest
 # Each worker has one thread, and takes whole files so that their models are compiled once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
 
-.PHONY: demo test test-core test-changed test-oldest test-gpu lint census prove-fetcher bench bench-select
+.PHONY: demo test test-core test-changed test-oldest test-gpu lint census prove-fetcher bench bench-select bench-steer
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -54,6 +54,11 @@ bench: $(READY)
 
 bench-select: $(READY)
 	$(BIN)/python -m utils.benchmark_selection $(ARGS)
+
+# The peer has a folder of its own, so that nothing else can come to depend on it.
+bench-steer: $(READY)
+	test -d $(VENV)/peers || $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/peers -r constraints-peers.txt
+	PYTHONPATH=$(abspath $(VENV)/peers) $(BIN)/python -m utils.benchmark_steering $(ARGS)
 
 # torch goes first, so that no other package picks its version.
 $(READY): setup.py constraints.txt

@@ -8,8 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .capture.edits import Ablate, Patch, Steer
     from .capture.registry import register_points
     from .capture.select import Select
+    from .generation.streaming import Step
     from .model.loading import CaptureModel
     from .model.mixin import CaptureMixin
     from .runtime.graphs import graphed
@@ -21,12 +23,16 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Ablate",
     "CaptureMixin",
     "CaptureModel",
     "CompileReport",
     "FallbackError",
     "FallbackWarning",
+    "Patch",
     "Select",
+    "Steer",
+    "Step",
     "Trace",
     "dynamic_scalars",
     "graphed",
@@ -35,12 +41,16 @@ __all__ = [
 ]
 
 _MODULE_OF = {
+    "Ablate": ".capture.edits",
     "CaptureMixin": ".model.mixin",
     "CaptureModel": ".model.loading",
     "CompileReport": ".runtime.report",
     "FallbackError": ".runtime.notices",
     "FallbackWarning": ".runtime.notices",
+    "Patch": ".capture.edits",
     "Select": ".capture.select",
+    "Steer": ".capture.edits",
+    "Step": ".generation.streaming",
     "Trace": ".trace.trace",
     "dynamic_scalars": ".runtime.scalars",
     "graphed": ".runtime.graphs",

@@ -4,13 +4,16 @@ The fused kernel never forms the weights, so they are derived from the same quer
 layers, heads and rows alone.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from ..compat.decorators import with_own_code
 from .collector import Channel, Open, current_collector
+from .editing import heads_key
 from .keywords import STATE_POINTS
 from .weights import Scoring, all_weights, grouped_matmul, selected_weights, through_selection
 
@@ -35,7 +38,10 @@ class ConfigView:
         name = self.viewed._attn_implementation
         if name == "eager":
             opened = current_collector().open
-            wants_states = opened is not None and any(point in opened.routed for point in STATE_POINTS)
+            wants_states = opened is not None and (
+                any(point in opened.routed for point in STATE_POINTS)
+                or any(change.target.heads is not None for change in opened.changes.values())
+            )
             return EAGER if wants_states or self.may_turn_eager else name
         return SDPA if name == "sdpa" else name
 
@@ -51,6 +57,23 @@ class ConfigView:
         return repr(self.viewed)
 
 
+def _reporting(attention: Callable[..., Any]) -> Callable[..., Any]:
+    """Reports what goes into an attention function, and edits and reports what each head gives."""
+
+    def reporting(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        output, weights = attention(module, query, key, value, *args, **kwargs)
+        opened = current_collector().open
+        if opened is None:
+            return output, weights
+        if opened.changes and (name := heads_key(getattr(module, "_capture_path", None))) in opened.changes:
+            output = opened.changes[name].apply(output)
+        if "attentions" in module._capture_site.weight_points:
+            output = _report_states(opened, query, key, value, output)
+        return output, weights
+
+    return with_own_code(reporting)
+
+
 def attend(
     module: Any,
     query: Tensor,  # [batch, heads, queries, dim]
@@ -62,7 +85,6 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     site, opened = module._capture_site, current_collector().open
-    _report_states(opened, site.weight_points, query, key, value)
     kwargs.pop("output_attentions", None)
     kwargs.update(dropout=dropout, scaling=scaling)
     scoring = _scoring(module, query, key, attention_mask, kwargs)
@@ -102,13 +124,11 @@ def attend(
 def attend_eagerly(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """The model's own eager attention, with its inputs reported."""
-    site = module._capture_site
-    _report_states(current_collector().open, site.weight_points, query, key, value)
+    """The model's own eager attention."""
     if module.config.may_turn_eager:
         # Whisper's `generate` switches a shared config to eager, perhaps after another thread made an `sdpa` mask.
         attention_mask = _additive(_scoring(module, query, key, attention_mask, kwargs))
-    return site.eager_attention(module, query, key, value, attention_mask, *args, **kwargs)
+    return module._capture_site.eager_attention(module, query, key, value, attention_mask, *args, **kwargs)
 
 
 def fused_one_query(
@@ -127,18 +147,22 @@ def _wanting(opened: Open | None, points: tuple[str, ...]) -> list[Channel]:
     return [channel for point in points for channel in opened.receivers(point) if channel.wants_next()]
 
 
-def _report_states(opened: Open | None, points: tuple[str, ...], query: Tensor, key: Tensor, value: Tensor) -> None:
-    if opened is None or "attentions" not in points:
-        return
-    for point, states in zip(STATE_POINTS, (query, key, value), strict=True):
-        if point in opened.routed:
-            channel = opened.routed[point]
-            if not channel.wants_next():
-                channel.add(None)
-            elif opened.slot is None or point == "queries":
-                channel.add(states[:, :, -query.shape[2] :].transpose(1, 2).clone())
-            else:
-                channel.add(states.index_select(2, opened.slot.reshape(1)).transpose(1, 2))
+def _report_states(opened: Open, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> Tensor:
+    for point, states in zip(STATE_POINTS, (query, key, value, output), strict=True):
+        if point not in opened.routed:
+            continue
+        channel = opened.routed[point]
+        if not channel.wants_next():
+            channel.add(None)
+        elif point == "head_outputs":
+            channel.add(output)
+            # The model goes on from a copy, in case it changes this in place.
+            output = output.clone()
+        elif opened.slot is None or point == "queries":
+            channel.add(states[:, :, -query.shape[2] :].transpose(1, 2).clone())
+        else:
+            channel.add(states.index_select(2, opened.slot.reshape(1)).transpose(1, 2))
+    return output
 
 
 def _scoring(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Scoring:
@@ -158,6 +182,6 @@ def _additive(scoring: Scoring) -> Tensor | None:
 
 
 for _name, _function, _stock_name in ((SDPA, attend, "sdpa"), (EAGER, attend_eagerly, "eager")):
-    AttentionInterface.register(_name, _function)
+    AttentionInterface.register(_name, _reporting(_function))
     # A name that the mask registry does not know silently gets no mask.
     AttentionMaskInterface.register(_name, AttentionMaskInterface()[_stock_name])

@@ -36,6 +36,13 @@ def require_room(sizes: Counter[torch.device], what: str) -> None:
         require_memory(size, device, what, _REMEDY)
 
 
+def require_room_for_encoder(model: Any, plan: Plan, token_ids: torch.Tensor) -> None:
+    batch, length = token_ids.shape
+    plan = tuple(want for want in plan if want.series.side == "encoder")
+    queries = {want.key: length for want in plan}
+    require_room(estimate(model, plan, batch, queries, length, length), "Capturing from the encoder")
+
+
 def _values_per_token(want: Want, keys: int, is_whole: bool) -> int:
     series = want.series
     layers = sum(want.wanted) if want.wanted is not None else len(series.layers or (0,))

@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from ..compat.caches import cache_in, is_static, past_length
 from ..compat.compiler import inlined_only
 from ..trace.joining import last_positions
 from ..trace.outputs import with_trace
 from ..trace.source import Source
-from .budget import estimate, require_room
+from .budget import estimate, require_room, require_room_for_encoder
+from .edit_plan import EditPlan, checked_changes, encoder_text, place_edits, require_inputs_fit
+from .editing import Change, Text
 from .gathering import Found, Reading, gather, missing, select_late, stock_keywords
-from .keywords import STATE_POINTS, read_request
+from .keywords import CACHED_POINTS, read_request
 from .plan import Plan, Want, resolve
 from .views import Columns, View
 
@@ -21,8 +24,10 @@ from .views import Columns, View
 def call_with_capture(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     extras = model._capture_site.extra_points
     request = read_request(kwargs, extras)
-    kwargs = {name: value for name, value in kwargs.items() if name != "capture" and name[7:] not in extras}
-    if request.is_empty():
+    edits = place_edits(model, kwargs.get("edits"), generating=False)
+    ours = ("capture", "edits", *(f"output_{point}" for point in extras))
+    kwargs = {name: value for name, value in kwargs.items() if name not in ours}
+    if request.is_empty() and not edits:
         return gather(model, lambda: forward(model, *args, **kwargs), (), Reading(None))[0]
 
     plan = resolve(model, request, generating=False)
@@ -37,10 +42,12 @@ def call_with_capture(model: Any, forward: Callable[..., Any], args: tuple[Any, 
     inputs = dict(zip(model._capture_parameters, args, strict=False)) | kwargs
     tensors = _token_tensors(model, inputs)
     reading = _reading(plan, inputs, tensors)
-    if reading.shape is not None and not torch.compiler.is_dynamo_compiling():
-        _require_room(model, plan, reading, int(tensors.get("past", 0)))
+    reading.changes = _changes(edits, reading.shape, tensors)
+    if not torch.compiler.is_dynamo_compiling():
+        _require_room(model, plan, reading, tensors)
     outputs, found = gather(model, lambda: forward(model, *args, **kwargs), plan, reading)
-    if not isinstance(outputs, Mapping):
+    needs_trace = any(not want.series.in_output for want in plan)
+    if not plan or not isinstance(outputs, ModelOutput if needs_trace else Mapping):
         if any(want.route != "stock" for want in plan):
             raise TypeError(
                 f"{type(model).__name__} returned a {type(outputs).__name__}, which has no place for a selection. "
@@ -85,10 +92,21 @@ def _has_dims(value: Any, count: int) -> bool:
 
 @inlined_only
 def _reading(plan: Plan, inputs: dict[str, Any], tensors: dict[str, Any]) -> Reading:
-    if any(want.point in STATE_POINTS[1:] for want in plan) and is_static(cache_in(inputs)):
+    if any(want.point in CACHED_POINTS for want in plan) and is_static(cache_in(inputs)):
         raise ValueError("forward cannot find the new keys and values in a static cache. Pass a dynamic one, or none.")
     shape = None if "shape" not in tensors else (tensors["shape"].shape[0], tensors["shape"].shape[1])
     return Reading(shape, {want.key: _columns(want, tensors.get("mask"), shape) for want in plan})
+
+
+@inlined_only
+def _changes(edits: EditPlan, shape: tuple[int, int] | None, tensors: dict[str, Any]) -> dict[str, Change]:
+    if not edits:
+        return {}
+    mask = tensors.get("mask")
+    text = Text(lasts=None if mask is None or shape is None else last_positions(mask[:, -shape[1] :]))
+    if shape is not None:
+        require_inputs_fit(edits, shape[0], text, shape[1])
+    return checked_changes(edits, shape, text, encoder_text(tensors.get("encoder_mask")))
 
 
 def _columns(want: Want, mask: Tensor | None, shape: tuple[int, int] | None) -> Columns:
@@ -103,16 +121,21 @@ def _columns(want: Want, mask: Tensor | None, shape: tuple[int, int] | None) -> 
 
 
 @inlined_only
-def _require_room(model: Any, plan: Plan, reading: Reading, past: int) -> None:
-    assert reading.shape is not None
+def _require_room(model: Any, plan: Plan, reading: Reading, tensors: dict[str, Any]) -> None:
+    if "encoder_token_ids" in tensors:
+        require_room_for_encoder(model, plan, tensors["encoder_token_ids"])
+    if reading.shape is None:
+        return
     batch, read = reading.shape
     queries = {
         key: read if columns is None else len(range(read)[columns]) if isinstance(columns, slice) else 1
         for key, columns in reading.columns.items()
     }
     # A model that declares nothing may use any of several names for one point.
-    counted = tuple(want for want in plan if want.key == want.point or want.key in model._capture_site.fields)
-    require_room(estimate(model, counted, batch, queries, read, past + read), "This capture")
+    key_of_decoder = "decoder_{}" if "encoder_token_ids" in tensors else "{}"
+    counted = tuple(want for want in plan if want.route == "channel" or want.key == key_of_decoder.format(want.point))
+    counted = tuple(want for want in counted if want.series.side != "encoder")
+    require_room(estimate(model, counted, batch, queries, read, int(tensors.get("past", 0)) + read), "This capture")
 
 
 @inlined_only

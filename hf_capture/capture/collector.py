@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compat.compiler import inlined_only
+from .editing import Change
 from .views import View
 
 
@@ -88,7 +89,7 @@ Channels = dict[str, Channel]
 
 
 class Open:
-    """The channels that are open at one place in a call.
+    """The channels that are open at one place in a call, and the call's edits.
 
     Attributes:
         own: What the innermost model gives its caller, as stock's capture would.
@@ -98,8 +99,10 @@ class Open:
     """
 
     @inlined_only
-    def __init__(self, own: Channels, routed: Channels, shared: Channels, slot: Tensor | None = None) -> None:
-        self.own, self.routed, self.shared, self.slot = own, routed, shared, slot
+    def __init__(
+        self, own: Channels, routed: Channels, shared: Channels, changes: dict[str, Change], slot: Tensor | None
+    ) -> None:
+        self.own, self.routed, self.shared, self.changes, self.slot = own, routed, shared, changes, slot
 
     @inlined_only
     def channels(self, point: str) -> list[Channel]:
@@ -114,7 +117,7 @@ class Open:
     def fork(self) -> "Open":
         groups = (self.own, self.routed, self.shared)
         own, routed, shared = ({point: channel.fork() for point, channel in group.items()} for group in groups)
-        return Open(own, routed, shared, self.slot)
+        return Open(own, routed, shared, self.changes, self.slot)
 
 
 class Collector:

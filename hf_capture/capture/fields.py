@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from ..compat.modules import compiled_module_inside
 from ..trace.source import Side
-from .keywords import STANDARD_POINTS, STATE_POINTS
+from .keywords import CACHED_POINTS, STANDARD_POINTS, STATE_POINTS
 
 _DEPTH_SETTINGS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "decoder_layers", "encoder_layers")
 
@@ -59,7 +59,7 @@ def fields_of(stack: Any, side: Side, has_encoder: bool, layouts: dict[str, Layo
             size = {"attentions": (heads, None), "hidden_states": (None, width)}.get(asked_as, (None, None))
             found[point] = key, Field(asked_as, side, layout, *size, is_routed)
     for point in STATE_POINTS if has_states and is_routed and side == "decoder" else ():
-        count = heads if point == "queries" else None
+        count = None if point in CACHED_POINTS else heads
         found[point] = point, Field(point, side, layouts["attentions"], count or _most_key_heads(config, heads), width)
     return found
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..compat.compiler import inlined_only
 from .collector import Channel, Open, current_collector
+from .editing import Change, CheckedChange
 from .keywords import STANDARD_POINTS, pick
 from .plan import Plan, Want
 from .scope import drain, end_with_final_state
@@ -34,6 +35,11 @@ class Reading:
         """
         self.shape, self.columns, self.slot = shape, columns or {}, slot
         self.generating = generating
+        self.changes: dict[str, Change] = {}
+
+    def with_changes(self, changes: dict[str, Change]) -> "Reading":
+        self.changes = changes
+        return self
 
     @inlined_only
     def view(self, want: Want) -> View:
@@ -69,12 +75,15 @@ def gather(model: Any, run: Callable[[], Any], plan: Plan, reading: Reading) -> 
     # A call made from inside another, by a hook for instance, must not add to the outer call's channels.
     collector = current_collector()
     outer = collector.open
-    collector.open = Open({}, {}, shared, reading.slot) if shared else None
+    collector.open = Open({}, {}, shared, reading.changes, reading.slot) if shared or reading.changes else None
     try:
         outputs = run()
     finally:
         collector.open = outer
 
+    for key, change in reading.changes.items():
+        if isinstance(change, CheckedChange) and not change.has_fired:
+            raise ValueError(f"{key} did not run in this pass, so its edit had no effect. Name a module that does.")
     if "hidden_states" in shared and shared["hidden_states"].is_registered:
         end_with_final_state([shared["hidden_states"]], outputs)
     found: Found = {}

@@ -8,7 +8,9 @@ from ..trace.trace import in_words
 from .select import Select, as_indices
 
 STANDARD_POINTS = ("attentions", "hidden_states", "router_logits")
-STATE_POINTS = ("queries", "keys", "values")
+CACHED_POINTS = ("keys", "values")
+# What attention modules report from inside, as [batch, tokens, heads, dim].
+STATE_POINTS = ("queries", *CACHED_POINTS, "head_outputs")
 
 Asked = Literal[True] | Select
 _CHOICES = "True, False, an index, a list of indices or a Select"

@@ -66,9 +66,9 @@ def _open(model: Any, kwargs: dict[str, Any], outer: Open | None) -> Open | None
             is_all = layers is True or not layout.numbers
             own[point] = Channel(None if is_all else pick(point, layers, layout.numbers, layout.depth))  # type: ignore[arg-type]
     if outer is None:
-        return Open(own, {}, {}) if own else None
+        return Open(own, {}, {}, {}, None) if own else None
     routed = {point: outer.shared[key] for point, key in site.routes.items() if key in outer.shared}
-    return Open(own, routed, outer.shared, outer.slot)
+    return Open(own, routed, outer.shared, outer.changes, outer.slot)
 
 
 @inlined_only

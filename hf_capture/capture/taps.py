@@ -11,6 +11,7 @@ from ..compat.decorators import forward_owners, needs_rebuilding, rebuild, with_
 from ..compat.modules import CHECKPOINT_FUNCTION, refresh_compiled_wrapper, set_class
 from .checkpointing import checkpoint_property
 from .collector import Channel, current_collector
+from .editing import Change
 from .scope import collecting
 from .sites import Site
 
@@ -36,6 +37,8 @@ class Tapped:
         opened = current_collector().open
         if opened is None:
             return output
+        if opened.changes and self._capture_path in opened.changes:
+            output = _changed(opened.changes[self._capture_path], output)
         if opened.shared and self._capture_path in opened.shared:
             output = _report_output(opened.shared[self._capture_path], output)
         for point, element, starts_with_input in self._capture_site.taps:
@@ -44,6 +47,18 @@ class Tapped:
                     channel.add(args[0] if args else kwargs["hidden_states"])
                 channel.add(output[element] if isinstance(output, tuple) else output)
         return output
+
+
+def _changed(change: Change, output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return change.apply(output)
+    if not isinstance(output, tuple | list | ModelOutput) or not isinstance(output[0], Tensor):
+        raise TypeError(f"{change.target.path} gives no tensor to edit. Name one of its parts.")
+    if isinstance(output, ModelOutput):
+        output[next(iter(output.keys()))] = change.apply(output[0])
+        return output
+    items = [change.apply(output[0]), *output[1:]]
+    return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
 
 
 def _report_output(channel: Channel, output: Any) -> Any:

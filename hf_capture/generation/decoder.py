@@ -5,7 +5,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from ..capture.edit_plan import StepTerms
+from ..capture.paths import pattern_of
 from ..capture.plan import Plan
+from ..compat.compiler import let_vary
 from ..runtime.compiling import CompiledFunction, CompileOptions
 from ..runtime.watching import Journal
 from .pool import CachePool
@@ -48,6 +51,17 @@ class Decoder:
                     self._steps.popitem(last=False)
             self._steps.move_to_end(key)
             return self._steps[key]
+
+
+def edits_variant(edits: tuple[StepTerms, ...]) -> Variant:
+    places = [f"{pattern_of(one.targets[0].key)} (width {one.shift.shape[-1]}, {one.shift.dtype})" for one in edits]
+    return {"what is edited": " + ".join(places) or "nothing", "the edits' layers": tuple(one.targets for one in edits)}
+
+
+def let_terms_vary(edits: tuple[StepTerms, ...]) -> None:
+    for one in edits:
+        let_vary(one.keep, 1, 2)
+        let_vary(one.shift, 1, 2)
 
 
 def _identity(backend: Any) -> Hashable:

@@ -2,17 +2,21 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteriaList
 
-from ..capture.gathering import Found, run_pass
+from ..capture.edit_plan import EditPlan, checked_changes, require_inputs_fit, step_terms
+from ..capture.editing import Text
+from ..capture.gathering import Found, Reading, run_pass
 from ..capture.plan import Plan
 from ..compat.caches import cache_in, is_callers, past_length, windows_of
 from ..compat.compiler import inlined_only
 from ..compat.generation import dropped_mask_length
+from ..trace.joining import last_positions
 from .decoder import Decoder
 from .inputs import InputNames
 from .limits import Limits
@@ -36,7 +40,16 @@ def running_decoding(model: object) -> "Decoding | None":
 
 class Decoding:
     def __init__(
-        self, model: Any, decoder: Decoder, plan: Plan, prompt: Tensor, kwargs: dict[str, Any], *, has_drafts: bool
+        self,
+        model: Any,
+        decoder: Decoder,
+        plan: Plan,
+        edits: EditPlan,
+        prompt: Tensor,
+        kwargs: dict[str, Any],
+        *,
+        has_drafts: bool,
+        after_token: Callable[["Decoding", Tensor], None] | None,
     ) -> None:
         """With `has_drafts`, a pass reads guessed tokens, and the next pass shows how many were accepted."""
         self.model, self._kwargs, self._has_drafts = model, kwargs, has_drafts
@@ -48,8 +61,17 @@ class Decoding:
         self._stepper = Stepper(model, decoder, self._config, not_static)
         rows_are_final = not has_drafts and (self._config.num_beams or 1) == 1
         self.transcript = Transcript(model, plan, self._prompt_mask(prompt), rows_are_final=rows_are_final)
-        if plan and rows_are_final and len(prompt) > 1:
-            kwargs["stopping_criteria"] = _NotingFinishes(kwargs["stopping_criteria"], self.transcript.finished)
+        if after_token is not None or (plan and rows_are_final and len(prompt) > 1):
+            listener = None if after_token is None else partial(after_token, self)
+            kwargs["stopping_criteria"] = _NotingFinishes(
+                kwargs["stopping_criteria"], self.transcript.finished, listener
+            )
+        self._edits = tuple(one for one in edits if one.side != "encoder")
+        if self._edits:
+            mask = self.transcript.prompt_mask
+            most_read = mask.shape[1] + (self._config.max_length or 0) - prompt.shape[1] - 1
+            self._text = Text(0, mask.shape[1], last_positions(mask), most_read)
+            require_inputs_fit(self._edits, None, self._text, mask.shape[1])
         # How many tokens have been read, or none before the first pass.
         self.length: int | None = None
         self.prompt_is_aligned = True
@@ -62,6 +84,8 @@ class Decoding:
             result = loop(**self._staging.kwargs_for_loop(self._kwargs))
         finally:
             _running.decoding = outer
+            # The criteria may refer back to this object.
+            self._kwargs.pop("stopping_criteria", None)
             is_kept = bool(self._config.return_dict_in_generate) or is_callers(cache_in(self._kwargs))
             self._stepper.end(keep_cache=is_kept)
         return self._staging.give_back(result)
@@ -92,16 +116,22 @@ class Decoding:
             self._stepper.stop_compiling(beyond_limit)
         self.length = read.stop
 
+        if "logits_to_keep" in kwargs and any(one.side == "head" for one in self._edits):
+            kwargs = {**kwargs, "logits_to_keep": 0}
+
         if self._has_drafts:
             self.accept_drafts(read.start)
             plan = self.transcript.step_plan(read)
-            outputs, found = self._stepper.uncompiled(kwargs, plan) if is_first else self._stepper.step(kwargs, plan)
+            if is_first:
+                outputs, found = self._uncompiled(kwargs, read, plan, Reading(self._names.shape_in(kwargs)))
+            else:
+                outputs, found = self._step(kwargs, read, plan)
             self._draft = (found, read, windows_of(cache_in(kwargs)))
         elif is_first or self._is_prefilling:
-            outputs, found = run_pass(self.model, kwargs, *self.transcript.prompt_pass(read))
+            outputs, found = self._uncompiled(kwargs, read, *self.transcript.prompt_pass(read))
             self.transcript.add_prompt(found, read)
         else:
-            outputs, found = self._stepper.step(kwargs, self.transcript.step_plan(read[-1:]))
+            outputs, found = self._step(kwargs, read, self.transcript.step_plan(read[-1:]))
             self.transcript.add_step(found, read, read)
         return outputs
 
@@ -114,6 +144,17 @@ class Decoding:
                 self.transcript.add_step(
                     found, read, range(read.start if stop == first_end else stop - 1, stop), windows
                 )
+
+    def _uncompiled(self, kwargs: dict[str, Any], read: range, plan: Plan, reading: Reading) -> tuple[Any, Found]:
+        if self._edits:
+            reading.changes = checked_changes(self._edits, reading.shape, self._text._replace(start=read.start), Text())
+        return run_pass(self.model, kwargs, plan, reading)
+
+    def _step(self, kwargs: dict[str, Any], read: range, plan: Plan) -> tuple[Any, Found]:
+        if not self._edits:
+            return self._stepper.step(kwargs, plan, ())
+        mask, text = self.transcript.prompt_mask, self._text._replace(start=read.start)
+        return self._stepper.step(kwargs, plan, step_terms(self._edits, text, len(mask), len(read), self.model.device))
 
     def _positions_read(self, kwargs: dict[str, Any]) -> range:
         tokens = (self._names.shape_in(kwargs) or (0, 1))[1]
@@ -134,11 +175,13 @@ class Decoding:
 class _NotingFinishes(StoppingCriteriaList):
     """The tokens do not show where a row ended: any criterion may stop it, and its padding may be a real token."""
 
-    def __init__(self, criteria: Any, finished: list[Tensor]) -> None:
+    def __init__(self, criteria: Any, finished: list[Tensor], listener: Callable[[Tensor], None] | None) -> None:
         super().__init__(criteria)
-        self._finished = finished
+        self._finished, self._listener = finished, listener
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_done = super().__call__(*args, **kwargs)
+    def __call__(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        is_done = super().__call__(input_ids, *args, **kwargs)
         self._finished.append(is_done | self._finished[-1] if self._finished else is_done.clone())
+        if self._listener is not None:
+            self._listener(input_ids)
         return is_done

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..capture.edit_plan import StepTerms
 from ..capture.gathering import Found
 from ..capture.plan import Plan, Want
 from ..compat.caches import CACHE
@@ -15,7 +16,7 @@ from ..runtime.compiling import CompiledFunction, CompileOptions
 from ..runtime.graphs import Graphed
 from ..runtime.replay import GuardedReplay
 from ..runtime.scalars import scalar_tensor
-from .decoder import Decoder, Variant
+from .decoder import Decoder, Variant, edits_variant, let_terms_vary
 from .inputs import InputNames
 from .lease import Lease
 from .step import Stacked, decode_one_token, unstack
@@ -33,17 +34,17 @@ class StaticSteps:
         self._replay: GuardedReplay | None = None
         self._replay_is_for: Hashable = None
 
-    def step(self, kwargs: dict[str, Any], plan: Plan) -> tuple[Any, Found]:
+    def step(self, kwargs: dict[str, Any], plan: Plan, edits: tuple[StepTerms, ...]) -> tuple[Any, Found]:
         """Stands in for a forward pass on one token, and gives what it would."""
         lease = self.lease
         lease.make_room()
         position, tensors, constants = _step_inputs(InputNames.of(self._model), lease, kwargs)
         purpose = (lease.buffers, plan, tuple(tensors), tuple(constants.items()))
         if self._replay is None or self._replay_is_for != purpose:
-            self._replay, self._replay_is_for = self._replay_for(plan, tuple(tensors), constants), purpose
+            self._replay, self._replay_is_for = self._replay_for(plan, tuple(tensors), constants, edits), purpose
             # The model may have changed since the last call.
             self._replay.distrust()
-        output_class, fields, stacked = self._replay(position, tensors)
+        output_class, fields, stacked = self._replay(position, tensors, edits)
         lease.length += 1
         found = {
             want.key: _without_cache_padding(want, stacked[want.key], lease)
@@ -54,7 +55,9 @@ class StaticSteps:
         }
         return output_class(**{name: unstack(value) for name, value in fields.items()}, **{CACHE: lease.cache}), found
 
-    def _replay_for(self, plan: Plan, names: tuple[str, ...], constants: dict[str, Any]) -> GuardedReplay:
+    def _replay_for(
+        self, plan: Plan, names: tuple[str, ...], constants: dict[str, Any], edits: tuple[StepTerms, ...]
+    ) -> GuardedReplay:
         buffers, options = self.lease.buffers, self._options
         varying = options.dynamic is not False
         for buffer in buffers.tensors + buffers.fixed if varying else ():
@@ -65,6 +68,7 @@ class StaticSteps:
             "the cache length": "any" if varying else (buffers.capacity, *(one.shape for one in buffers.fixed[:1])),
             "the cache's layout": tuple(dict.fromkeys(spec[1:] for spec in buffers.specs)),
             "the list of inputs": names + tuple(constants.items()),
+            **edits_variant(edits),
         }
         compiled = self._decoder.compiled_step(decode_one_token, plan, variant, options, bool(options.dynamic))
 
@@ -116,11 +120,13 @@ def _call_step(
     varying: bool,
     position: Tensor,
     tensors: dict[str, Tensor],
+    edits: tuple[StepTerms, ...],
 ) -> Any:
     if varying:
         for tensor in tensors.values():
             let_vary(tensor, tensor.ndim - 2, tensor.ndim - 1)
-    return compiled(model, plan, buffers, fixed, position, tensors, constants)
+        let_terms_vary(edits)
+    return compiled(model, plan, buffers, fixed, position, tensors, edits, constants)
 
 
 def _without_cache_padding(want: Want, attentions: Any, lease: Lease) -> tuple[Tensor | None, ...]:

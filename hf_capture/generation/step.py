@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
 
+from ..capture.edit_plan import StepTerms, given_changes
 from ..capture.gathering import Found, Reading, run_pass
 from ..capture.plan import Plan
 from ..compat.caches import CACHE
@@ -27,6 +28,7 @@ def decode_one_token(
     fixed: list[Tensor],  # with an encoder: its output, then the keys and values of cross-attention
     position: Tensor,  # []: the number of tokens already in the buffers
     tensors: dict[str, Tensor],  # [batch, 1], and the attention mask as [batch, capacity]
+    edits: tuple[StepTerms, ...],
     constants: dict[str, Any],
 ) -> tuple[type, dict[str, Any], dict[str, Any]]:
     names = InputNames.of(model)
@@ -43,14 +45,19 @@ def decode_one_token(
             assume_equal(states.shape[2], fixed[1].shape[2])
         kwargs[CACHE] = EncoderDecoderCache(kwargs[CACHE], _cache_over(fixed[1:], fixed[1].shape[2]))
         kwargs["encoder_outputs"] = constants["encoder_outputs"](last_hidden_state=fixed[0])
-    outputs, found = run_pass(model, kwargs, plan, Reading((batch, 1), None, position))
+    outputs, found = run_pass(
+        model, kwargs, plan, Reading((batch, 1), None, position).with_changes(given_changes(edits, (batch, 1)))
+    )
     kept = [name for name in outputs if name != CACHE and name not in found and not name.startswith("encoder_")]
     return type(outputs), {name: _stack(outputs[name]) for name in kept}, {key: _stack(found[key]) for key in found}
 
 
-def decode_over_own_cache(model: Any, plan: Plan, kwargs: dict[str, Any]) -> tuple[Any, Found]:
+def decode_over_own_cache(
+    model: Any, plan: Plan, kwargs: dict[str, Any], edits: tuple[StepTerms, ...]
+) -> tuple[Any, Found]:
     """The model sees what it sees in stock, so this is right for any kind of cache. Its sizes change at every step."""
-    return run_pass(model, kwargs, plan, Reading(InputNames.of(model).shape_in(kwargs)))
+    shape = InputNames.of(model).shape_in(kwargs)
+    return run_pass(model, kwargs, plan, Reading(shape).with_changes(given_changes(edits, shape)))
 
 
 def _cache_over(buffers: list[Tensor], length: Any) -> Cache:

@@ -4,7 +4,8 @@ from typing import Any
 
 from transformers import CompileConfig, GenerationConfig
 
-from ..capture.gathering import Found, Reading, run_pass
+from ..capture.edit_plan import StepTerms
+from ..capture.gathering import Found
 from ..capture.plan import Plan
 from ..compat.caches import CACHE
 from ..compat.compile_events import Place
@@ -16,6 +17,7 @@ from .inputs import InputNames
 from .obstacles import compile_obstacle, input_obstacle, static_obstacle
 from .own_cache_steps import step_over_own_cache
 from .static_steps import StaticSteps
+from .step import decode_over_own_cache
 
 UNCOMPILED = "decoding without its compiled step"
 
@@ -35,10 +37,10 @@ class Stepper:
             self._options = CompileOptions.resolve(asked.backend, asked.mode, asked.options, asked.dynamic)
             self.stop_compiling(compile_obstacle(model))
 
-    def step(self, kwargs: dict[str, Any], plan: Plan) -> tuple[Any, Found]:
+    def step(self, kwargs: dict[str, Any], plan: Plan, edits: tuple[StepTerms, ...]) -> tuple[Any, Found]:
         if self._options is not None and (static := self._static_steps(self._options, kwargs)) is not None:
             try:
-                return static.step(kwargs, plan)
+                return static.step(kwargs, plan, edits)
             except CannotCompile as failure:
                 self._not_static = str(failure)
                 self.end()
@@ -47,13 +49,10 @@ class Stepper:
         if self._options is not None:
             self._note_own_cache(self._options)
             try:
-                return step_over_own_cache(self._model, self._decoder, self._options, kwargs, plan)
+                return step_over_own_cache(self._model, self._decoder, self._options, kwargs, plan, edits)
             except CannotCompile as failure:
                 self.stop_compiling(str(failure), failure.graph_break)
-        return self.uncompiled(kwargs, plan)
-
-    def uncompiled(self, kwargs: dict[str, Any], plan: Plan) -> tuple[Any, Found]:
-        return run_pass(self._model, kwargs, plan, Reading(self._names.shape_in(kwargs)))
+        return decode_over_own_cache(self._model, plan, kwargs, edits)
 
     def stop_compiling(self, reason: str | None, graph_break: Finding | None = None) -> None:
         """If there is a reason, run the rest of this call as stock does."""

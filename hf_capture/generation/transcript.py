@@ -97,7 +97,7 @@ class Transcript:
         for log in self._logs:
             want, values = log.want, found.get(log.want.key)
             # Without a cache every step reads the whole text, and stock returns all of it.
-            given = step if want.series.tokens == "all" or not log.steps else step[-1:]
+            given = step if want.series.tokens == "all" or step.stop <= self.prompt_mask.shape[1] else step[-1:]
             positions = overlap(log.possible, given)
             if values is None or not positions:
                 log.add(None, positions, step.stop)
@@ -123,6 +123,12 @@ class Transcript:
         if not self.finished or new_tokens < 2:
             return torch.cat([prompt, prompt.new_ones(len(prompt), new_tokens - 1)], 1)
         return torch.cat([prompt, ~torch.stack(self.finished[: new_tokens - 1], 1).to(device)], 1)
+
+    def take_latest(self) -> tuple[dict[str, tuple[Step, ...]], dict[str, tuple[Span, ...]]]:
+        """As `close`, for the one step that a stream has not handed over yet. It is not kept."""
+        steps = {log.want.key: (log.steps.pop(),) for log in self._logs}
+        self._unchecked.clear()
+        return steps, {log.want.key: (log.spans.pop(),) for log in self._logs}
 
     def close(self, mask: Tensor) -> tuple[dict[str, tuple[Step, ...]], dict[str, tuple[Span, ...]]]:
         """Now that the text is whole, resolve what counts from its end. Gives each series' steps and their spans."""

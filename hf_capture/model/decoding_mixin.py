@@ -1,13 +1,14 @@
 """The overrides of `GenerationMixin`. Its loops stay in charge: these only surround them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
+from ..capture.edit_plan import place_edits, require_inputs_fit
 from ..capture.keywords import STANDARD_POINTS, Request, read_request
 from ..capture.plan import resolve
 from ..compat import modules
@@ -18,14 +19,17 @@ from ..generation.call import LOOP_POINTS, GenerateCall, current_call
 from ..generation.decoding import running_decoding
 from ..generation.limits import require_prompt
 from ..generation.stepper import UNCOMPILED
+from ..generation.streaming import Step, steps_of
 from .state import state_of
 
 Method = Callable[..., Any]
 
+_LISTENER = "_capture_listener"
+
 
 def _call_of(model: Any) -> GenerateCall:
     """A loop that is called directly has no `generate` around it."""
-    return current_call(model) or GenerateCall(model, state_of(model).decoder, ())
+    return current_call(model) or GenerateCall(model, state_of(model).decoder)
 
 
 def _in_decoding(name: str, *, has_drafts: bool = False) -> Method:
@@ -50,6 +54,15 @@ class DecodingMixin:
     _sample = _in_decoding("_sample")
     _beam_search = _in_decoding("_beam_search")
     _assisted_decoding = _in_decoding("_assisted_decoding", has_drafts=True)
+
+    def stream(self: Any, inputs: torch.Tensor | None = None, **kwargs: Any) -> Iterator[Step]:
+        """Yield each new token with the tensors selected for it, as it is made. It takes the keywords of `generate`.
+
+        Nothing is computed ahead, and no step is kept. Leaving the loop stops decoding and frees the cache.
+        """
+        _require_streamable(self, _settings(self, kwargs.get("generation_config"), kwargs))
+        args = () if inputs is None else (inputs,)
+        return steps_of(lambda listener: self.generate(*args, **kwargs, **{_LISTENER: listener}), self.device)
 
     def _prepare_generation_config(self: Any, generation_config: GenerationConfig | None, **kwargs: Any) -> Any:
         config, model_kwargs = super()._prepare_generation_config(generation_config, **kwargs)  # type: ignore[misc]
@@ -80,17 +93,29 @@ def capturing_generate(generate: Method) -> Method:
     @wraps(generate)
     def with_capture(self: Any, *args: Any, **kwargs: Any) -> Any:
         outer = current_call(self)
-        if outer is not None and outer.plan and running_decoding(self) is None:
+        if outer is not None and (outer.plan or outer.edits or outer.listener) and running_decoding(self) is None:
             # A subclass's `generate` is calling this one, and has already opened the call.
             return generate(self, *args, **kwargs)
-        require_prompt(args[0] if args else kwargs.get("inputs", kwargs.get("input_ids")), kwargs.get("inputs_embeds"))
+        prompt = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+        require_prompt(prompt, kwargs.get("inputs_embeds"))
         state = state_of(self)
         state.keep_installed(self)
         if len(args) == 2:
             args, kwargs["generation_config"] = args[:1], args[1]
         settings = _settings(self, args[1] if len(args) > 1 else kwargs.get("generation_config"), kwargs)
+        listener, edits = kwargs.pop(_LISTENER, None), place_edits(self, kwargs.pop("edits", None), generating=True)
+        if edits and kwargs.get("custom_generate") is not None:
+            raise ValueError(
+                "custom_generate brings its own loop, so it takes no edits. Pass them to its forward calls."
+            )
+        rows = next(
+            (one for one in (prompt, kwargs.get("inputs_embeds"), kwargs.get(self.main_input_name)) if one is not None),
+            None,
+        )
+        require_inputs_fit(edits, None if rows is None else len(rows), None)
         request, kwargs = _take_request(self, settings, kwargs)
-        call = GenerateCall(self, state.decoder, resolve(self, request, generating=True), kwargs.get("tokenizer"))
+        plan = resolve(self, request, generating=True)
+        call = GenerateCall(self, state.decoder, plan, edits, kwargs.get("tokenizer"), listener)
 
         attention = modules.attention_implementation(self.config)
         try:
@@ -98,11 +123,12 @@ def capturing_generate(generate: Method) -> Method:
                 result = generate(self, *args, **kwargs)
         finally:
             modules.restore_attention_implementation(self.config, attention)
+        result = call.finish(result)
         if not call.loops and not call.has_inner_call and not settings.get("disable_compile"):
             own = "custom_generate" if kwargs.get("custom_generate") else f"{type(self).__name__}.generate"
             strict = bool(getattr(settings.get("compile_config"), "fullgraph", False))
             state.decoder.journal.fall_back(UNCOMPILED, f"{own} brings its own decoding loop.", strict=strict)
-        return call.finish(result)
+        return result
 
     return with_capture
 
@@ -129,6 +155,28 @@ def calling_past_users_compile(call: Method) -> Method:
         return call(self, *args, **kwargs)
 
     return with_own_code(__call__)
+
+
+def _require_streamable(model: Any, settings: dict[str, Any]) -> None:
+    if not model.can_generate():
+        raise TypeError(f"{type(model).__name__} cannot generate, so it has nothing to stream.")
+    if settings.get("num_beams", 1) > 1:
+        raise ValueError("Beam search cannot be streamed, because a later step may replace any token. Use num_beams=1.")
+    for name in ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "custom_generate"):
+        if settings.get(name):
+            raise ValueError(f"stream needs a loop that makes one token at a time, so it does not take {name}.")
+    if settings.get("output_scores") or settings.get("output_logits"):
+        raise ValueError("A step has no scores or logits. Capture the output layer, as in capture={'lm_head': True}.")
+    request = read_request(settings, model._capture_site.extra_points)
+    for asked in (*request.outputs.values(), *request.captures.values()):
+        if (
+            asked is not True
+            and isinstance(asked.tokens, slice)
+            and min(asked.tokens.start or 0, asked.tokens.stop or 0) < 0
+        ):
+            raise ValueError(
+                f"tokens={asked.tokens} counts from an end that a stream does not know. Use tokens='last'."
+            )
 
 
 def _settings(model: Any, config: GenerationConfig | None, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..compat.modules import compiled_module_inside
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -25,7 +27,7 @@ def dynamic_scalars(fn: Callable[P, R], *, ints: str | Iterable[str] = ()) -> Ca
     if not callable(fn):
         raise TypeError(f"dynamic_scalars() takes a function or a module, not a {type(fn).__name__}.")
     names = {ints} if isinstance(ints, str) else set(ints)
-    signature = inspect.signature(getattr(fn, "_orig_mod", fn).forward if isinstance(fn, nn.Module) else fn)
+    signature = inspect.signature(compiled_module_inside(fn).forward if isinstance(fn, nn.Module) else fn)
     parameters = signature.parameters
     keywords = next((name for name, one in parameters.items() if one.kind is one.VAR_KEYWORD), None)
     if keywords is None and (unknown := sorted(names - set(parameters), key=str)):

@@ -154,7 +154,7 @@ def test_a_selection_with_return_dict_false(llama):
 
 def test_every_listed_point_can_be_captured(llama):
     points = llama.ours.capture_points()
-    assert points[:5] == ["attentions", "hidden_states", "queries", "keys", "values"]
+    assert points[:6] == ["attentions", "hidden_states", "queries", "keys", "values", "head_outputs"]
     assert {"model.layers.*.mlp", "model.layers.2.mlp", "lm_head"} < set(points)
     trace = Pair.tiny().ours(**prompt(9, 4), capture=dict.fromkeys(points, True)).trace
     assert set(trace.captured) == {point for point in points[2:] if "*" not in point}

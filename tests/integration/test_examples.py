@@ -42,3 +42,17 @@ def test_whisper_alignment(lines_of):
     lines = lines_of("examples/whisper_alignment.py")
     times = {line.split("'")[1].strip(): float(line.split()[0]) for line in lines}
     assert 0 < times["you"] < times["much"] < times["welcome"] < 2.6
+
+
+def test_steering(lines_of):
+    texts = dict(line.split(maxsplit=1) for line in lines_of("examples/steering.py")[1:])
+    assert any(word in texts["-1.0"] for word in ("terrible", "bad", "awful", "horrible"))
+    assert any(word in texts["+1.0"] for word in ("delicious", "wonderful", "amazing", "great"))
+
+
+def test_activation_patching(lines_of, tmp_path):
+    lines = lines_of("examples/activation_patching.py", "--plot", tmp_path / "map.png")
+    assert [line.split()[0] for line in lines[1:4]] == ["9.9", "9.6", "10.0"]
+    # The answer starts at the repeated name, and ends at the last token.
+    assert "' John'@9" in lines[7] and lines[-2].endswith("' to'@13 100%")
+    assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")

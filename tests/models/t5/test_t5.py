@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from tests.helpers.reference import EVERYTHING
@@ -21,3 +22,9 @@ class TestT5(WithInductor, EncoderDecoder):
         torch.testing.assert_close(trace.cross_attentions[1], full.cross_attentions[1] * real, **CLOSE)
         torch.testing.assert_close(trace.captured["decoder.final_layer_norm"], trace.hidden_states[2])
         assert trace.row(3).cross_attentions[0].shape[-1] == len(trace.row(3).encoder_token_ids) == 4
+
+    def test_an_encoder_input_that_cannot_fit(self):
+        inputs = {"input_ids": torch.ones(1, 10**6, dtype=torch.long), "decoder_input_ids": torch.ones(1, 1).long()}
+        for call in (self.pair.ours, self.pair.ours.generate):
+            with pytest.raises(MemoryError, match="Capturing from the encoder needs"):
+                call(**inputs, output_attentions=True)
