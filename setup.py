@@ -31,7 +31,7 @@ setup(
             "peft",
             "playwright",
             "pytest-xdist",
-            "pytest>=8",
+            "pytest>=8.4",
             "parameterized>=0.9",
             "build>=1",
         ],

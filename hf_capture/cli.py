@@ -44,12 +44,12 @@ def _tokens(text: str) -> str | slice:
 
 def _add_selection(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("what to capture", "With none of the first four, all attentions.")
-    layers: dict[str, Any] = {"nargs": "*", "type": _indices, "metavar": "LAYER"}
-    group.add_argument("--attentions", **layers, help="of these layers, or of all")
-    group.add_argument("--hidden-states", **layers, help="0 is the embedding output")
-    group.add_argument("--router-logits", **layers, help="of a mixture of experts")
+    layers: dict[str, Any] = {"type": _indices, "metavar": "LAYER"}
+    group.add_argument("--attentions", nargs="*", **layers, help="of these layers, or of all")
+    group.add_argument("--hidden-states", nargs="*", **layers, help="0 is the embedding output")
+    group.add_argument("--router-logits", nargs="*", **layers, help="of a mixture of experts")
     group.add_argument("--capture", action="append", metavar="PATTERN", help="a name that `points` lists; repeatable")
-    group.add_argument("--layers", **layers | {"nargs": "+"}, help="for whatever names no layers of its own")
+    group.add_argument("--layers", nargs="+", **layers, help="for whatever names no layers of its own")
     group.add_argument("--heads", nargs="+", type=_indices, metavar="HEAD", help="of attentions, queries, keys, values")
     group.add_argument("--tokens", type=_tokens, default="all", help=f"{', '.join(_TOKEN_WORDS)} or START:STOP")
 

@@ -24,7 +24,9 @@ SLOW = ("tests/integration/", "tests/models/", "tests/utils/")
 
 def broken(source: str) -> str:
     tree, failure = ast.parse(source), ast.parse(f"raise SystemError({SIGN!r})").body[0]
-    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    functions: list[ast.FunctionDef | ast.Module] = [
+        node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)
+    ]
     for node in functions or [tree]:
         node.body.insert(int(docstring_of(node) is not None), failure)
     return ast.unparse(tree)

@@ -28,7 +28,8 @@ class Request:
 
 @inlined_only
 def read_request(keywords: Mapping[str, Any], extra_points: Iterable[str]) -> Request:
-    outputs, captures = {}, {}
+    outputs: dict[str, Asked] = {}
+    captures: dict[str, Asked] = {}
     for point in (*STANDARD_POINTS, *extra_points):
         if (asked := parse(f"output_{point}", keywords.get(f"output_{point}"))) is not None:
             outputs[point] = asked

@@ -57,7 +57,9 @@ def resolve(model: Any, request: Request, *, generating: bool) -> Plan:
                 "Capture its projection modules by path: model.capture_points() lists them."
             )
         else:
-            plan += [_module_want(*tapped, select) for tapped in tap_paths(model, name, select.layers)]
+            plan += [
+                _module_want(path, side, width, select) for path, side, width in tap_paths(model, name, select.layers)
+            ]
     for want in plan if generating else ():
         if want.series.side is None:
             raise ValueError(f"{want.key} is not part of the decoder or the encoder. Capture it in a forward pass.")

@@ -16,6 +16,7 @@ from transformers.utils.output_capturing import capture_outputs
 Function = Callable[..., Any]
 
 _STOCK_CAPTURE_CODE = capture_outputs(lambda self: None).__code__
+_SEALED, _COLLECTS = "_capture_sealed", "_capture_collects"
 
 
 def decorator_stack(function: Function) -> Iterator[Any]:
@@ -23,7 +24,7 @@ def decorator_stack(function: Function) -> Iterator[Any]:
     layer: Any = function
     while isinstance(layer, FunctionType):
         yield layer
-        layer = getattr(layer, "__wrapped__", None)
+        layer = getattr(layer, "__wrapped__", None) or vars(layer).get(_SEALED)
 
 
 def forward_owners(cls: type) -> Iterator[Any]:
@@ -37,7 +38,7 @@ def forward_owners(cls: type) -> Iterator[Any]:
 
 def has_stock_capture(cls: type) -> bool:
     layers = (layer for owner in forward_owners(cls) for layer in decorator_stack(owner.forward))
-    return any(layer.__code__ is _STOCK_CAPTURE_CODE for layer in layers)
+    return any(layer.__code__ is _STOCK_CAPTURE_CODE or _COLLECTS in vars(layer) for layer in layers)
 
 
 def needs_rebuilding(forward: Function) -> bool:
@@ -58,7 +59,9 @@ def rebuild(forward: Any, capture: Callable[[Function, bool], Function]) -> Func
         return inner
     if forward.__code__ is _STOCK_CAPTURE_CODE:
         tie_last = inspect.getclosurevars(forward).nonlocals["tie_last_hidden_states"]
-        return capture(inner, tie_last)
+        replacement = capture(inner, tie_last)
+        vars(replacement)[_COLLECTS] = True
+        return replacement
     return _rewrap(forward, inner)
 
 
@@ -76,6 +79,13 @@ def with_own_code(function: Any, closure: tuple[CellType, ...] | None = None, na
     vars(copy).pop("__wrapped__")
     vars(copy).update(vars(function))
     return copy
+
+
+def sealed(wrapper: Any) -> Function:
+    """Accelerate's `unwrap_model` strips every layer that has a `__wrapped__`. This one keeps only the signature."""
+    wrapper.__signature__ = inspect.signature(wrapper)
+    vars(wrapper)[_SEALED] = vars(wrapper).pop("__wrapped__")
+    return wrapper
 
 
 def _is_kernel_router(layer: FunctionType) -> bool:

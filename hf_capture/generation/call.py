@@ -168,7 +168,7 @@ class GenerateCall:
         self.listener(steps)
 
     def _encoder_values(self, plan: Plan, encoder_outputs: Any) -> dict[str, Any]:
-        values = {}
+        values: dict[str, Any] = {}
         for want in (want for want in plan if want.series.side == "encoder"):
             encoded = self._encoded.get(want.key) or encoder_outputs.get(want.point)
             if encoded and want.route != "stock" and want.key not in self._encoded:

@@ -1,6 +1,5 @@
 """The path of one token through the compiled step, over pooled buffers that a CUDA graph can replay."""
 
-from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -32,7 +31,7 @@ class StaticSteps:
         encoded = kwargs["encoder_outputs"].last_hidden_state if model.config.is_encoder_decoder else None
         self.lease = Lease(kwargs[CACHE], decoder.pool, encoded)
         self._replay: GuardedReplay | None = None
-        self._replay_is_for: Hashable = None
+        self._replay_is_for: object = None
 
     def step(self, kwargs: dict[str, Any], plan: Plan, edits: tuple[StepTerms, ...]) -> tuple[Any, Found]:
         """Stands in for a forward pass on one token, and gives what it would."""

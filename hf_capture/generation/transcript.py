@@ -126,7 +126,7 @@ class Transcript:
 
     def take_latest(self) -> tuple[dict[str, tuple[Step, ...]], dict[str, tuple[Span, ...]]]:
         """As `close`, for the one step that a stream has not handed over yet. It is not kept."""
-        steps = {log.want.key: (log.steps.pop(),) for log in self._logs}
+        steps: dict[str, tuple[Step, ...]] = {log.want.key: (log.steps.pop(),) for log in self._logs}
         self._unchecked.clear()
         return steps, {log.want.key: (log.spans.pop(),) for log in self._logs}
 

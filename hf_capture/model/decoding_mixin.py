@@ -100,9 +100,10 @@ def capturing_generate(generate: Method) -> Method:
         require_prompt(prompt, kwargs.get("inputs_embeds"))
         state = state_of(self)
         state.keep_installed(self)
-        if len(args) == 2:
-            args, kwargs["generation_config"] = args[:1], args[1]
-        settings = _settings(self, args[1] if len(args) > 1 else kwargs.get("generation_config"), kwargs)
+        if len(args) > 1:
+            kwargs |= dict(zip(modules.named_parameters_of(generate)[2:], args[1:], strict=False))
+            args = args[:1]
+        settings = _settings(self, kwargs.get("generation_config"), kwargs)
         listener, edits = kwargs.pop(_LISTENER, None), place_edits(self, kwargs.pop("edits", None), generating=True)
         if edits and kwargs.get("custom_generate") is not None:
             raise ValueError(

@@ -14,7 +14,7 @@ from ..capture.scope import collecting
 from ..capture.sites import RootSite
 from ..capture.taps import Root, named_as
 from ..compat.compiler import inlined_only, recompile_allowance
-from ..compat.decorators import rebuild, with_own_code
+from ..compat.decorators import rebuild, sealed, with_own_code
 from ..compat.modules import STOCK_COMPILED_STATE, named_parameters_of, set_class
 from ..generation.decoding import running_decoding
 from ..runtime.report import CompileReport
@@ -124,4 +124,4 @@ def _capturing_forward(inner: Method) -> Method:
                 return decoding.forward(kwargs)
             return call_with_capture(self, inner, args, kwargs)
 
-    return with_own_code(forward)
+    return sealed(with_own_code(forward))

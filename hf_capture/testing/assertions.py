@@ -56,11 +56,11 @@ def assert_capture_matches(
         generate: Keywords for `generate`, such as `{"max_new_tokens": 8}`, to compare that too.
     """
     inner = compiled_module_inside(model)
-    if not isinstance(inner, CaptureMixin):
+    if not issubclass(type(inner), CaptureMixin):
         raise TypeError(f"This {type(inner).__name__} does not capture. Pass it through CaptureModel.wrap first.")
     if inner.training:
         raise ValueError("Dropout would make the two runs differ. Call model.eval() first.")
-    keywords = {"input_ids": inputs} if isinstance(inputs, torch.Tensor) else dict(inputs)
+    keywords: dict[str, Any] = {"input_ids": inputs} if isinstance(inputs, torch.Tensor) else dict(inputs)
     keywords = {"output_attentions": True, "output_hidden_states": True} | keywords
     reference = stock_copy(inner)
     calls: list[tuple[Any, Any, dict[str, Any]]] = []

@@ -71,7 +71,7 @@ class Traced:
 def with_trace(output: Any, fields: dict[str, Any], source: Source) -> Any:
     """`output` with more fields, in the order that its class gives them."""
     merged = {**{key: output[key] for key in output}, **fields}
-    if not isinstance(output, ModelOutput):
+    if not issubclass(type(output), ModelOutput):
         return merged
     stock = output._stock_class if isinstance(output, Traced) else type(output)
     order = [field.name for field in dataclasses.fields(output)] if stock is not ModelOutput else []
@@ -90,7 +90,7 @@ def _define_class(stock: type) -> None:
     with _classes_lock:
         if stock not in _classes:
             names = {"__module__": __name__, "__doc__": stock.__doc__, "_stock_class": stock}
-            cls = type(stock)(stock.__name__, (Traced, stock), names)  # type: ignore[misc]
+            cls = type(stock)(stock.__name__, (Traced, stock), names)
             register_container(cls, _flatten, _unflatten)
             _classes[stock] = cls
 

@@ -101,8 +101,10 @@ class Trace:
         return Trace(
             # What does not follow the batch, such as a vision tower's output, has no row to take.
             [entry.row(index, masks) if len(entry.tensor) == batch else entry for entry in self._entries],
-            *(real(values, mask) for values in (self.token_ids, self.mask)),
-            *(real(values, encoder_mask) for values in (self.encoder_token_ids, self.encoder_mask)),
+            real(self.token_ids, mask),
+            real(self.mask, mask),
+            real(self.encoder_token_ids, encoder_mask),
+            real(self.encoder_mask, encoder_mask),
             token_strings=self._token_strings,
             is_row=True,
         )

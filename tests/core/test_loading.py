@@ -112,6 +112,15 @@ def test_the_mixin_used_directly(checkpoint):
     pair.check_generate(prompt(9, 4))
 
 
+def test_the_mixin_used_directly_on_a_backbone(checkpoint):
+    class Mine(CaptureMixin, LlamaModel):
+        pass
+
+    pair = Pair(Mine.from_pretrained(checkpoint), LlamaModel.from_pretrained(checkpoint, attn_implementation="eager"))
+    expected = pair.check_forward(prompt(9, 4))
+    assert torch.equal(pair.ours(**prompt(9, 4), output_hidden_states=-1).hidden_states[-1], expected.last_hidden_state)
+
+
 def test_the_mixin_loads_a_checkpoint_whose_keys_need_converting(tmp_path):
     class NeoX(CaptureMixin, GPTNeoXForCausalLM):
         pass

@@ -46,8 +46,8 @@ def test_whisper_alignment(lines_of):
 
 def test_steering(lines_of):
     texts = dict(line.split(maxsplit=1) for line in lines_of("examples/steering.py")[1:])
-    assert any(word in texts["-1.0"] for word in ("terrible", "bad", "awful", "horrible"))
-    assert any(word in texts["+1.0"] for word in ("delicious", "wonderful", "amazing", "great"))
+    assert [strength for strength, text in texts.items() if "terrible" in text] == ["-1.0", "-0.5"]
+    assert len(set(texts.values())) == 5
 
 
 def test_activation_patching(lines_of, tmp_path):

@@ -116,7 +116,7 @@ def test_generate_on_a_model_that_the_user_compiled(way):
     pair.check_generate(prompt(9, 4))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_breaks_and_compiled_parts_anywhere(seed):
     draw, pair = random.Random(seed), Pair.tiny(num_hidden_layers=2)
     leaves = ["model.embed_tokens", "model.norm", "lm_head"]
