@@ -94,7 +94,7 @@ def main() -> None:
     print("\n| | sweep, s | times unedited | median call, s | first call, s |")
     print("| --- " * 5 + "|")
     for name in reversed(calls):
-        total = f"{sum(seconds[name]):.1f} | {sum(seconds[name]) / sum(seconds[UNEDITED]):.2f}"
+        total = f"{sum(seconds[name]):.1f} | {sum(seconds[name]) / sum(seconds[UNEDITED]):.3f}"
         print(f"| {name} | {total} | {statistics.median(seconds[name]):.2f} | {calls[name][0][0]:.1f} |")
     print("The steered tokens agree at every strength.")
 

@@ -83,6 +83,13 @@ def _token_tensors(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     tensors["shape"] = tokens.new_empty(tokens.shape[0], tokens.shape[1], 0, dtype=torch.bool)
     if (cache := cache_in(inputs)) is not None:
         tensors["past"] = past_length(cache)
+    if "mask" in tensors:
+        mask, count = tensors["mask"], tokens.shape[1]
+        tensors["read_mask"] = mask[:, -count:]
+        if is_static(cache) and mask.shape[1] > count:
+            # Its mask may run on to the cache's capacity.
+            tensors["read_mask"] = mask[:, tensors["past"] + torch.arange(count, device=mask.device)]
+            tensors["length"] = tensors["past"] + count
     return tensors
 
 
@@ -95,15 +102,15 @@ def _reading(plan: Plan, inputs: dict[str, Any], tensors: dict[str, Any]) -> Rea
     if any(want.point in CACHED_POINTS for want in plan) and is_static(cache_in(inputs)):
         raise ValueError("forward cannot find the new keys and values in a static cache. Pass a dynamic one, or none.")
     shape = None if "shape" not in tensors else (tensors["shape"].shape[0], tensors["shape"].shape[1])
-    return Reading(shape, {want.key: _columns(want, tensors.get("mask"), shape) for want in plan})
+    return Reading(shape, {want.key: _columns(want, tensors.get("read_mask"), shape) for want in plan})
 
 
 @inlined_only
 def _changes(edits: EditPlan, shape: tuple[int, int] | None, tensors: dict[str, Any]) -> dict[str, Change]:
     if not edits:
         return {}
-    mask = tensors.get("mask")
-    text = Text(lasts=None if mask is None or shape is None else last_positions(mask[:, -shape[1] :]))
+    mask = tensors.get("read_mask")
+    text = Text(lasts=None if mask is None else last_positions(mask))
     if shape is not None:
         require_inputs_fit(edits, shape[0], text, shape[1])
     return checked_changes(edits, shape, text, encoder_text(tensors.get("encoder_mask")))
@@ -117,7 +124,7 @@ def _columns(want: Want, mask: Tensor | None, shape: tuple[int, int] | None) -> 
         return tokens
     if tokens in ("all", "prompt"):
         return None
-    return slice(-1, None) if mask is None or shape is None else last_positions(mask[:, -shape[1] :])
+    return slice(-1, None) if mask is None else last_positions(mask)
 
 
 @inlined_only

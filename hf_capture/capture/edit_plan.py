@@ -19,7 +19,7 @@ from .editing import (
     wrong_rows,
 )
 from .edits import Edit
-from .paths import modules_by_path, tap_paths
+from .paths import modules_by_path, side_of, tap_matching
 from .views import checked_heads
 
 
@@ -32,8 +32,10 @@ class Placed(NamedTuple):
 
 
 class StepTerms(NamedTuple):
-    targets: tuple[Target, ...]
-    keep: Tensor  # [targets, batch, tokens, ...]
+    # One string, because a step looks through its inputs and checks each constant in them.
+    paths: str  # one on each line
+    heads: int | None
+    keep: Tensor  # [paths, batch, tokens, ...]
     shift: Tensor
 
 
@@ -97,11 +99,12 @@ def step_terms(plan: EditPlan, text: Text, batch: int, tokens: int, device: torc
 
 
 def given_changes(given: tuple[StepTerms, ...], shape: tuple[int, int] | None) -> dict[str, Change]:
-    return {
-        target.key: GivenChange(target, shape, group.keep[index], group.shift[index])
-        for group in given
-        for index, target in enumerate(group.targets)
-    }
+    changes: dict[str, Change] = {}
+    for group in given:
+        for index, path in enumerate(group.paths.split("\n")):
+            target = Target(path, group.heads)
+            changes[target.key] = GivenChange(target, shape, group.keep[index], group.shift[index])
+    return changes
 
 
 def _stacked(paths: tuple[str, ...], heads: int | None, edited: dict[str, tuple[Tensor, Tensor]]) -> StepTerms:
@@ -113,7 +116,7 @@ def _stacked(paths: tuple[str, ...], heads: int | None, edited: dict[str, tuple[
     )
     for path, made in edited.items():
         keep[paths.index(path)], shift[paths.index(path)] = made
-    return StepTerms(tuple(Target(path, heads) for path in paths), keep, shift)
+    return StepTerms("\n".join(paths), heads, keep, shift)
 
 
 def _check(edit: Edit, side: str, heads: int | None, generating: bool) -> None:
@@ -143,7 +146,8 @@ def _check(edit: Edit, side: str, heads: int | None, generating: bool) -> None:
 def _find_targets(model: Any, pattern: str, with_heads: bool) -> tuple[Any, ...]:
     """For each module that matches: its path, side, number of heads, possible widths, and siblings."""
     modules, site, found = modules_by_path(model), model._capture_site, []
-    for path, side, _ in tap_paths(model, pattern, None):
+    for path in tap_matching(model, modules, pattern, None):
+        side = side_of(model, path, modules)
         heads, widths = None, _widths(modules[path], site.sizes.width)
         if with_heads:
             path = _attention_inside(path, modules)
@@ -155,7 +159,7 @@ def _find_targets(model: Any, pattern: str, with_heads: bool) -> tuple[Any, ...]
         segments = path.split(".")
         if (layer := next((index for index, one in enumerate(segments) if one.isdecimal()), None)) is not None:
             segments[layer] = "*"
-        siblings = tuple(sibling for sibling, _, _ in tap_paths(model, ".".join(segments), None))
+        siblings = tuple(tap_matching(model, modules, ".".join(segments), None))
         found.append((path, side, heads, widths, siblings))
     return tuple(found)
 

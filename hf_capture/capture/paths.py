@@ -45,6 +45,11 @@ def capture_points(model: Any) -> list[str]:
 def tap_paths(model: Any, pattern: str, layers: tuple[int, ...] | None) -> tuple[tuple[str, str, int], ...]:
     """Tap the modules that match. Gives each one's path, the tokens that it follows, and its width if that is known."""
     modules = modules_by_path(model)
+    paths = tap_matching(model, modules, pattern, layers)
+    return tuple((path, side_of(model, path, modules), getattr(modules[path], "out_features", 0)) for path in paths)
+
+
+def tap_matching(model: Any, modules: dict[str, nn.Module], pattern: str, layers: tuple[int, ...] | None) -> list[str]:
     paths = [path for path in modules if _matches(pattern, path)]
     if not paths:
         raise ValueError(
@@ -61,14 +66,14 @@ def tap_paths(model: Any, pattern: str, layers: tuple[int, ...] | None) -> tuple
         )
         for path in paths:
             vars(modules[path])[PATH] = path
-    return tuple((path, _side_of(model, modules[path]), getattr(modules[path], "out_features", 0)) for path in paths)
+    return paths
 
 
 def _matches(pattern: str, path: str) -> bool:
+    if pattern.count(".") != path.count("."):
+        return False
     wanted, segments = pattern.split("."), path.split(".")
-    return len(wanted) == len(segments) and all(
-        one in ("*", other) for one, other in zip(wanted, segments, strict=True)
-    )
+    return all(one in ("*", other) for one, other in zip(wanted, segments, strict=True))
 
 
 def _in_layers(pattern: str, paths: list[str], layers: tuple[int, ...], everything: Iterable[str]) -> list[str]:
@@ -90,17 +95,17 @@ def _split_at_number(path: str) -> tuple[str, int] | None:
     return None if index is None else (".".join(segments[:index]), int(segments[index]))
 
 
-def _side_of(model: Any, module: nn.Module) -> str:
-    """ "head" is the output layer, and "" a module that follows no tokens, such as one in a vision tower."""
-    if module is model.get_output_embeddings():
+def side_of(model: Any, path: str, modules: dict[str, nn.Module]) -> str:
+    """Gives "head" for the output layer, and "" for a module that follows no tokens, such as one in a vision tower."""
+    if modules[path] is model.get_output_embeddings():
         return "head"
     if model.config.is_encoder_decoder and "decoder_input_ids" in model._capture_parameters:
         encoder = part_of(model, "get_encoder")
-        if encoder is not model and module in encoder.modules():
+        if encoder is not model and modules[path] in encoder.modules():
             return "encoder"
     site = model._capture_site
-    for side, path in site.stack_paths.items():
-        if module in model.get_submodule(path).modules():
+    for side, stack in site.stack_paths.items():
+        if not stack or f".{path}.".startswith(plain_path(f".{stack}.")):
             return side
     return "" if site.has_towers else "decoder"
 

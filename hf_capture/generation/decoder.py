@@ -54,8 +54,11 @@ class Decoder:
 
 
 def edits_variant(edits: tuple[StepTerms, ...]) -> Variant:
-    places = [f"{pattern_of(one.targets[0].key)} (width {one.shift.shape[-1]}, {one.shift.dtype})" for one in edits]
-    return {"what is edited": " + ".join(places) or "nothing", "the edits' layers": tuple(one.targets for one in edits)}
+    places = [
+        f"{'heads of ' * bool(heads)}{pattern_of(paths.split()[0])} ({shift.shape[-1]} wide, {shift.dtype})"
+        for paths, heads, _, shift in edits
+    ]
+    return {"what is edited": " + ".join(places) or "nothing", "the edited layers": tuple(one.paths for one in edits)}
 
 
 def let_terms_vary(edits: tuple[StepTerms, ...]) -> None:

@@ -17,7 +17,7 @@ from ..trace.joining import join, last_positions
 from ..trace.source import Span
 from .tokens import as_columns, counted_from_end, overlap, possible_positions
 
-Step = tuple[Any, ...]
+Layers = tuple[Any, ...]
 
 
 class _Log:
@@ -26,11 +26,11 @@ class _Log:
     def __init__(self, want: Want, prompt_mask: Tensor) -> None:
         self.want = want
         self.possible = possible_positions(want.series.tokens, prompt_mask)
-        self.steps: list[Step] = []
+        self.steps: list[Layers] = []
         self.spans: list[Span] = []
         self.in_step = _for_steps(want)
 
-    def add(self, values: Step | None, positions: range, end: int) -> None:
+    def add(self, values: Layers | None, positions: range, end: int) -> None:
         self.steps.append((None,) * len(self.want.series.layers or (0,)) if values is None else values)
         self.spans.append(Span(range(0) if values is None else positions, end))
 
@@ -124,13 +124,13 @@ class Transcript:
             return torch.cat([prompt, prompt.new_ones(len(prompt), new_tokens - 1)], 1)
         return torch.cat([prompt, ~torch.stack(self.finished[: new_tokens - 1], 1).to(device)], 1)
 
-    def take_latest(self) -> tuple[dict[str, tuple[Step, ...]], dict[str, tuple[Span, ...]]]:
+    def take_latest(self) -> tuple[dict[str, tuple[Layers, ...]], dict[str, tuple[Span, ...]]]:
         """As `close`, for the one step that a stream has not handed over yet. It is not kept."""
-        steps: dict[str, tuple[Step, ...]] = {log.want.key: (log.steps.pop(),) for log in self._logs}
+        steps: dict[str, tuple[Layers, ...]] = {log.want.key: (log.steps.pop(),) for log in self._logs}
         self._unchecked.clear()
         return steps, {log.want.key: (log.spans.pop(),) for log in self._logs}
 
-    def close(self, mask: Tensor) -> tuple[dict[str, tuple[Step, ...]], dict[str, tuple[Span, ...]]]:
+    def close(self, mask: Tensor) -> tuple[dict[str, tuple[Layers, ...]], dict[str, tuple[Span, ...]]]:
         """Now that the text is whole, resolve what counts from its end. Gives each series' steps and their spans."""
         for log in self._logs:
             tokens = log.want.series.tokens
@@ -173,14 +173,14 @@ def _for_steps(want: Want) -> Want:
     return want._replace(series=series._replace(heads=None), select=Select(), route="stock")
 
 
-def _joined(want: Want, parts: Step, spans: tuple[Span, ...], end: int) -> Tensor | None:
+def _joined(want: Want, parts: Layers, spans: tuple[Span, ...], end: int) -> Tensor | None:
     if parts[0] is None:
         return None
     first_key = min(span.end - part.shape[-1] for part, span in zip(parts, spans, strict=True))
     return join(want.series, parts, spans, range(first_key, end))
 
 
-def _without_later_keys(want: Want, values: Step, later: int, queries: int, windows: list[int | None]) -> Step:
+def _without_later_keys(want: Want, values: Layers, later: int, queries: int, windows: list[int | None]) -> Layers:
     """Keep the keys that the step would have seen if it had been read alone."""
     kept = []
     for weights, layer in zip(values, want.series.numbers_for(values), strict=True):

@@ -41,6 +41,8 @@ def assemble(output: Mapping[str, Any], source: Source) -> Trace:
 
 def _decoder_tokens(source: Source) -> tuple[Tensor | None, Tensor | None]:
     ids, mask, shape = (source.tensors.get(name) for name in ("token_ids", "mask", "shape"))
+    if mask is not None and "length" in source.tensors:
+        mask = mask[:, : int(source.tensors["length"])]
     if shape is not None:
         length = int(source.tensors.get("past", 0)) + shape.shape[1]
         if mask is None or mask.shape[1] < shape.shape[1]:

@@ -21,6 +21,10 @@ def join(series: Series, parts: Sequence[Tensor], spans: Sequence[Span], keys: r
         if len({part.shape[series.token_axis + 1 :] for part in parts}) > 1:
             raise ValueError(f"The steps of {series.key} differ in shape, so they cannot be joined.")
         return torch.cat(list(parts), series.token_axis)
+    # Keys fall short of the text only past a sliding window, which has one width.
+    shorter = {part.shape[3] for part, span in zip(parts, spans, strict=True) if part.shape[3] != span.end}
+    if series.is_reduced and len(shorter) > 1:
+        raise ValueError(f"reduce must give {series.key} the same shape at every step, or keep all of its keys.")
     batch, heads = parts[0].shape[:2]
     joined = parts[0].new_zeros(batch, heads, sum(part.shape[2] for part in parts), len(keys))
     row = 0

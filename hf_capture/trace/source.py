@@ -56,7 +56,8 @@ class Source:
         Args:
             tensors: `values` maps the keys that are not in the output to their values. The rest are optional:
                 `token_ids`, `mask`, `encoder_token_ids` and `encoder_mask`; from `forward`, `past`, the number of
-                cached tokens, and `shape`, an empty `[batch, tokens, 0]`; under beam search, `rows`, the beam that
+                cached tokens, `length`, where the mask ends over a static cache, and
+                `shape`, an empty `[batch, tokens, 0]`; under beam search, `rows`, the beam that
                 each sequence was in at each step.
             spans: For each series that `generate` gathered step by step.
         """

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, StaticCache
 
 from hf_capture import Select
 from hf_capture.compat.caches import CACHE
@@ -149,6 +149,24 @@ def test_forward_after_a_cache(llama):
     trace = llama.ours(ids[:, 5:], **EVERYTHING, **{CACHE: past}).trace
     assert trace.token_ids.tolist() == [[-1] * 5 + ids[0, 5:].tolist()]
     assert trace.positions("hidden_states", 0).tolist() == [[5, 6, 7, 8]] and trace.attentions[0].shape == (1, 4, 4, 9)
+
+
+@pytest.mark.parametrize("mask_width", [9, 20])
+def test_forward_over_a_static_cache(llama, mask_width):
+    ids, past = prompt(9)["input_ids"], StaticCache(llama.ours.config, max_cache_len=20)
+    mask, asking = (torch.arange(mask_width) < 9).long()[None], {"output_hidden_states": Select(tokens="last")}
+    with torch.no_grad():
+        llama.ours(ids[:, :5], **{CACHE: past})
+        trace = llama.ours(ids[:, 5:], mask, output_attentions=True, **asking, **{CACHE: past}).trace
+        full = llama.stock(ids, **EVERYTHING)
+    expected = (full.attentions[1][:, :, 5:], full.hidden_states[2][:, 8:])
+    torch.testing.assert_close((trace.attentions[1], trace.hidden_states[2]), expected, **CLOSE)
+
+
+def test_a_reduce_that_shifts_the_keys_cannot_be_joined(llama):
+    out = llama.generate(prompt(7), output_attentions=Select(reduce=lambda x: x[..., :-1]), disable_compile=True)
+    with pytest.raises(ValueError, match="or keep all of its keys"):
+        _ = out.trace
 
 
 def test_embeddings_in_place_of_a_prompt(llama):
