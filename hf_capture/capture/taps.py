@@ -21,12 +21,15 @@ _twins_lock = threading.RLock()
 
 PATH = "_capture_path"
 
+# A base for any module that may checkpoint its work.
+Checkpointing: Any = type("Checkpointing", (), {CHECKPOINT_FUNCTION: checkpoint_property})
 
-class Root:
+
+class Root(Checkpointing):
     """Marks a model whose class already wraps `forward` for capture, as the outermost model's does."""
 
 
-class Tapped:
+class Tapped(Checkpointing):
     """Taps `__call__`, not a hook, so that the value is the one that the next module gets, after every user hook."""
 
     _capture_site = Site()
@@ -96,7 +99,6 @@ def twin_of(stock: type[nn.Module], mixin: type, rebuilt: bool) -> type[nn.Modul
             bases = [mixin, stock]
             if mixin is Tapped:
                 members["__call__"] = with_own_code(Tapped.__call__)
-                members[CHECKPOINT_FUNCTION] = checkpoint_property
             if rebuilt:
                 members["forward"] = rebuild(stock.forward, collecting)
             if rebuilt or mixin is not Tapped:

@@ -33,7 +33,7 @@ FILES = {
     "tests/test_save.py": "from hf_capture import save",
     "examples/first.py": "",
     "docs/guide.md": "",
-    "README.md": "",
+    "NOTES.md": "",
     "Makefile": "",
     "setup.py": "",
     "constraints.txt": "",
@@ -96,7 +96,7 @@ def repository(tmp_path):
         ("tests/helpers/tiny.py", MODELS),
         ("examples/first.py", {"test_guide"}),
         ("docs/guide.md", {"test_guide"}),
-        ("README.md", set()),
+        ("NOTES.md", set()),
         ("ignored/anything.bin", set()),
     ],
 )
@@ -166,7 +166,7 @@ def test_what_selects_everything_says_why(repository, path, text, why):
 
 
 def test_a_shallow_clone(repository, tmp_path):
-    repository.append("README.md")
+    repository.append("NOTES.md")
     repository.commit()
     repository.git("clone", "--depth", "1", repository.root.as_uri(), tmp_path / "shallow")
     shallow = Repository(tmp_path / "shallow")

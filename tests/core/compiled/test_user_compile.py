@@ -82,10 +82,11 @@ def test_twelve_layers_compiled_one_by_one(way):
     assert len(pair.backend.runs) == 12
 
 
-def test_twelve_layers_compiled_one_by_one_with_a_cache():
+@pytest.mark.parametrize("way", WAYS)
+def test_twelve_layers_compiled_one_by_one_with_a_cache(way):
     pair = Pair.tiny(num_hidden_layers=12)
-    for layer in pair.ours.model.layers:
-        layer.compile(backend=pair.backend, fullgraph=True)
+    for index in range(12):
+        way(pair.ours, f"model.layers.{index}", backend=pair.backend, fullgraph=True)
     with assert_no_graph_breaks():
         pair.check_forward(prompt(9, 4))
     assert len(pair.backend.runs) == 12
