@@ -21,8 +21,12 @@ _twins_lock = threading.RLock()
 
 PATH = "_capture_path"
 
-# A base for any module that may checkpoint its work.
-Checkpointing: Any = type("Checkpointing", (), {CHECKPOINT_FUNCTION: checkpoint_property})
+
+class Checkpointing:
+    """A base for any module that may checkpoint its work."""
+
+
+setattr(Checkpointing, CHECKPOINT_FUNCTION, checkpoint_property)
 
 
 class Root(Checkpointing):
