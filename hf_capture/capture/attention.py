@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..compat.decorators import with_own_code
+from ..runtime.compiling import is_for_our_backend
+from ..runtime.one_query import attend_one_query
 from .collector import Channel, Open, current_collector
 from .editing import heads_key
 from .keywords import STATE_POINTS
@@ -102,6 +104,9 @@ def attend(
     has_gradient = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (query, key, scoring.bias, attention_mask)
     )
+    if is_unfused and not has_gradient and dropout == 0 and _may_use_operator():
+        output, weights = attend_one_query(query, key, value, attention_mask, scoring.bias, scoring.scale)
+        return output, weights if wanting else None
     if is_unfused or (wanting and (has_gradient or dropout > 0)):
         weights = all_weights(scoring)
         weights = nn.functional.dropout(weights, dropout) if dropout > 0 else weights
@@ -141,6 +146,10 @@ def fused_one_query(
     return output.reshape(output.shape[0], 1, heads, value.shape[-1])
 
 
+def _may_use_operator() -> bool:
+    return torch.compiler.is_dynamo_compiling() and is_for_our_backend() and not torch.is_autocast_enabled("cpu")
+
+
 def _wanting(opened: Open | None, points: tuple[str, ...]) -> list[Channel]:
     if opened is None:
         return []
@@ -170,7 +179,8 @@ def _scoring(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, kwarg
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     is_causal = True if mask is None and is_causal and query.shape[2] > 1 else False  # noqa: SIM210
-    return Scoring(query, key, mask, is_causal, kwargs.get("scaling"), kwargs.get("position_bias"))
+    scale = query.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
+    return Scoring(query, key, mask, is_causal, scale, kwargs.get("position_bias"))
 
 
 def _additive(scoring: Scoring) -> Tensor | None:

@@ -101,9 +101,9 @@ def step_terms(plan: EditPlan, text: Text, batch: int, tokens: int, device: torc
 def given_changes(given: tuple[StepTerms, ...], shape: tuple[int, int] | None) -> dict[str, Change]:
     changes: dict[str, Change] = {}
     for group in given:
-        for index, path in enumerate(group.paths.split("\n")):
+        for path, keep, shift in zip(group.paths.split("\n"), group.keep.unbind(), group.shift.unbind(), strict=True):
             target = Target(path, group.heads)
-            changes[target.key] = GivenChange(target, shape, group.keep[index], group.shift[index])
+            changes[target.key] = GivenChange(target, shape, keep, shift)
     return changes
 
 

@@ -18,7 +18,7 @@ class Scoring(NamedTuple):
     mask: Tensor | None  # [batch or 1, heads or 1, queries or 1, keys]
     # An `sdpa` mask may be `None` and leave causality to the kernel.
     is_causal: bool
-    scaling: float | None
+    scale: float
     bias: Tensor | None
 
     def explicit_mask(self) -> Tensor | None:
@@ -29,8 +29,7 @@ class Scoring(NamedTuple):
 
 def all_weights(scoring: Scoring) -> Tensor:
     query, mask = scoring.query, scoring.explicit_mask()
-    scale = query.shape[-1] ** -0.5 if scoring.scaling is None else scoring.scaling
-    scores = grouped_matmul(query, scoring.key.transpose(2, 3)) * scale
+    scores = grouped_matmul(query, scoring.key.transpose(2, 3)) * scoring.scale
     if scoring.bias is not None:
         scores = scores + scoring.bias
     if mask is not None and mask.dtype == torch.bool:
@@ -101,7 +100,7 @@ def _for_heads(scoring: Scoring, heads: list[int]) -> Scoring:
         return torch.stack([tensor[:, head // group] for head in heads], 1)
 
     query = torch.stack([scoring.query[:, head] for head in heads], 1)
-    return Scoring(query, take(scoring.key), take(scoring.mask), scoring.is_causal, scoring.scaling, take(scoring.bias))  # type: ignore[arg-type]
+    return Scoring(query, take(scoring.key), take(scoring.mask), scoring.is_causal, scoring.scale, take(scoring.bias))  # type: ignore[arg-type]
 
 
 def _for_rows(scoring: Scoring, rows: Tensor) -> Scoring:
@@ -111,4 +110,4 @@ def _for_rows(scoring: Scoring, rows: Tensor) -> Scoring:
     mask = take(scoring.mask)
     if scoring.is_causal:
         mask = torch.arange(scoring.key.shape[2], device=rows.device) <= rows[:, None, :, None]
-    return Scoring(take_tokens(scoring.query, 2, rows), scoring.key, mask, False, scoring.scaling, take(scoring.bias))
+    return Scoring(take_tokens(scoring.query, 2, rows), scoring.key, mask, False, scoring.scale, take(scoring.bias))

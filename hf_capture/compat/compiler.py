@@ -1,8 +1,12 @@
 """The private parts of Dynamo and Inductor that hf_capture uses."""
 
+import math
 import os
+import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +35,36 @@ def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], options:
     from torch._inductor import compile as inductor_compile
 
     return inductor_compile(graph, list(inputs), options)
+
+
+def folds_weights(options: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    return bool(options.get("freezing", config.freezing))
+
+
+@cache
+def preparing_cpp() -> threading.Thread:
+    """Inductor probes the processor and precompiles its headers before a first kernel. That can run beside Dynamo."""
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    def compile_nothing() -> None:
+        # The real compile meets the same fault, and reports it.
+        with suppress(Exception):
+            source = '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel(float* unused) {}'
+            CppPythonBindingsCodeCache.load_pybinding(["float*"], source)
+
+    thread = threading.Thread(target=compile_nothing, name="hf_capture prepares the C++ compiler")
+    thread.start()
+    return thread
+
+
+def without_guards(function: Any, compile_id: str) -> Callable[..., Any] | None:
+    """The code that Dynamo made of the function in that compile, which its guards would otherwise have to choose."""
+    for entry in torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__):
+        if str(entry.compile_id) == compile_id:
+            return FunctionType(entry.code, function.__globals__, closure=function.__closure__)
+    return None
 
 
 def compile_cache_folder() -> str:
@@ -71,6 +105,16 @@ def recompile_allowance(modules: int) -> AbstractContextManager[Any]:
 
 def example_value(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def module_paths(node: fx.Node) -> list[str]:
+    """The modules that were running when the node was traced, outermost first."""
+    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+
+
+def size_hint(sizes: Sequence[Any]) -> int:
+    """The product of the sizes as they were when traced. Asking adds no guard."""
+    return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in sizes)
 
 
 def write_count(tensor: torch.Tensor) -> int:

@@ -20,6 +20,7 @@ from ..trace.joining import last_positions
 from .decoder import Decoder
 from .inputs import InputNames
 from .limits import Limits
+from .obstacles import calls_back
 from .staging import Staging
 from .stepper import Stepper
 from .transcript import Transcript
@@ -58,7 +59,8 @@ class Decoding:
         self._staging = Staging(model, kwargs, wants_weights=any(want.series.is_attention for want in plan))
         self._limits = Limits(model, self._staging.capacity)
         not_static = "assisted decoding reads several tokens in a step." if has_drafts else None
-        self._stepper = Stepper(model, decoder, self._config, not_static)
+        runs_users_code = after_token is not None or calls_back(model, kwargs)
+        self._stepper = Stepper(model, decoder, self._config, not_static, runs_users_code=runs_users_code)
         rows_are_final = not has_drafts and (self._config.num_beams or 1) == 1
         self.transcript = Transcript(model, plan, self._prompt_mask(prompt), rows_are_final=rows_are_final)
         if after_token is not None or (plan and rows_are_final and len(prompt) > 1):
@@ -148,7 +150,8 @@ class Decoding:
     def _uncompiled(self, kwargs: dict[str, Any], read: range, plan: Plan, reading: Reading) -> tuple[Any, Found]:
         if self._edits:
             reading.changes = checked_changes(self._edits, reading.shape, self._text._replace(start=read.start), Text())
-        return run_pass(self.model, kwargs, plan, reading)
+        with self._stepper.kernels_for_prompt():
+            return run_pass(self.model, kwargs, plan, reading)
 
     def _step(self, kwargs: dict[str, Any], read: range, plan: Plan) -> tuple[Any, Found]:
         if not self._edits:

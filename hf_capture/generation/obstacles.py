@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor
-from transformers import EncoderDecoderCache
+from transformers import EncoderDecoderCache, PrefixConstrainedLogitsProcessor
 from transformers.utils import ModelOutput
 
 from ..compat import modules
@@ -70,6 +70,17 @@ def input_obstacle(names: InputNames, kwargs: dict[str, Any]) -> str | None:
         if not fits:
             return f"the step's input {name!r} is neither a constant nor one value for each row."
     return None
+
+
+def calls_back(model: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a decoding loop with these keywords runs code other than Transformers' between its steps."""
+    given = [*kwargs.get("logits_processor", ()), *kwargs.get("stopping_criteria", ())]
+    return (
+        kwargs.get("streamer") is not None
+        or modules.has_user_hooks(model)
+        or any(isinstance(one, PrefixConstrainedLogitsProcessor) for one in given)
+        or not all(type(one).__module__.startswith("transformers.") for one in given)
+    )
 
 
 def _holds_the_same_tokens(cache: Any) -> bool:

@@ -26,7 +26,17 @@ MAX_REPLAYS_PER_CACHE = 4
 class StaticSteps:
     """Runs the steps of one `generate` call."""
 
-    def __init__(self, model: Any, decoder: Decoder, options: CompileOptions, strict: bool, kwargs: dict[str, Any]):
+    def __init__(
+        self,
+        model: Any,
+        decoder: Decoder,
+        options: CompileOptions,
+        strict: bool,
+        kwargs: dict[str, Any],
+        *,
+        keep_guards: bool,
+    ):
+        self._keep_guards = keep_guards
         self._model, self._decoder, self._options, self._strict = model, decoder, options, strict
         encoded = kwargs["encoder_outputs"].last_hidden_state if model.config.is_encoder_decoder else None
         self.lease = Lease(kwargs[CACHE], decoder.pool, encoded)
@@ -42,7 +52,7 @@ class StaticSteps:
         if self._replay is None or self._replay_is_for != purpose:
             self._replay, self._replay_is_for = self._replay_for(plan, tuple(tensors), constants, edits), purpose
             # The model may have changed since the last call.
-            self._replay.distrust()
+            self._replay.distrust(keep_guards=self._keep_guards)
         output_class, fields, stacked = self._replay(position, tensors, edits)
         lease.length += 1
         found = {
@@ -76,6 +86,7 @@ class StaticSteps:
             Graphed(
                 partial(_call_step, compiled, self._model, plan, buffers.tensors, buffers.fixed, constants, varying),
                 state=buffers.tensors,
+                state_is_fixed=True,
                 journal=self._decoder.journal,
                 record=options.cuda_graphs,
                 strict=self._strict,

@@ -18,7 +18,8 @@ class Stacked(NamedTuple):
     """A per-layer tuple as one tensor, so that a step copies out a few tensors and not one for each layer."""
 
     tensor: Tensor  # [present layers, ...]
-    present: tuple[bool, ...]
+    # A letter for each layer, in one string because every step looks through each constant in its outputs.
+    present: str
 
 
 def decode_one_token(
@@ -68,7 +69,7 @@ def unstack(value: Any) -> Any:
     if not isinstance(value, Stacked):
         return value
     rows = iter(value.tensor.unbind())
-    return tuple(next(rows) if present else None for present in value.present)
+    return tuple(next(rows) if present == "y" else None for present in value.present)
 
 
 def _stack(value: Any) -> Any:
@@ -76,7 +77,7 @@ def _stack(value: Any) -> Any:
         return value
     present = [entry for entry in value if entry is not None]
     if present and all(isinstance(entry, Tensor) and _is_like(entry, present[0]) for entry in present):
-        return Stacked(torch.stack(present), tuple(entry is not None for entry in value))
+        return Stacked(torch.stack(present), "".join(["n" if entry is None else "y" for entry in value]))
     return value
 
 

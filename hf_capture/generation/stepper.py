@@ -1,5 +1,6 @@
 """Choosing how the steps of one call run: over static buffers, else over the model's own cache, else uncompiled."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from transformers import CompileConfig, GenerationConfig
@@ -9,8 +10,10 @@ from ..capture.gathering import Found
 from ..capture.plan import Plan
 from ..compat.caches import CACHE
 from ..compat.compile_events import Place
+from ..compat.compiler import preparing_cpp
 from ..runtime import recording
 from ..runtime.compiling import CannotCompile, CompileOptions
+from ..runtime.kernels import fastest_linears
 from ..runtime.report import Finding
 from .decoder import Decoder
 from .inputs import InputNames
@@ -25,7 +28,11 @@ UNCOMPILED = "decoding without its compiled step"
 class Stepper:
     """A call only ever moves down that list."""
 
-    def __init__(self, model: Any, decoder: Decoder, config: GenerationConfig, not_static: str | None) -> None:
+    def __init__(
+        self, model: Any, decoder: Decoder, config: GenerationConfig, not_static: str | None, *, runs_users_code: bool
+    ) -> None:
+        """With `runs_users_code`, something between two steps may change the model."""
+        self._runs_users_code = runs_users_code
         self._model, self._decoder, self._names = model, decoder, InputNames.of(model)
         asked = config.compile_config or CompileConfig()
         self._strict = bool(asked.fullgraph)
@@ -36,6 +43,13 @@ class Stepper:
         if not config.disable_compile:
             self._options = CompileOptions.resolve(asked.backend, asked.mode, asked.options, asked.dynamic)
             self.stop_compiling(compile_obstacle(model))
+        if self._options is not None and self._options.backend == "inductor" and model.device.type == "cpu":
+            preparing_cpp()
+
+    def kernels_for_prompt(self) -> AbstractContextManager[Any]:
+        """Whoever turns compiling off, or picks another backend, gets stock's kernels."""
+        is_tuned = self._options is not None and self._options.backend == "inductor"
+        return fastest_linears(self._model) if is_tuned else nullcontext()
 
     def step(self, kwargs: dict[str, Any], plan: Plan, edits: tuple[StepTerms, ...]) -> tuple[Any, Found]:
         if self._options is not None and (static := self._static_steps(self._options, kwargs)) is not None:
@@ -79,7 +93,9 @@ class Stepper:
         if self._not_static is not None:
             self.end()
         elif self._static is None:
-            self._static = StaticSteps(self._model, self._decoder, options, self._strict, kwargs)
+            self._static = StaticSteps(
+                self._model, self._decoder, options, self._strict, kwargs, keep_guards=self._runs_users_code
+            )
         return self._static
 
     def _note_own_cache(self, options: CompileOptions) -> None:

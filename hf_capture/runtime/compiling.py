@@ -14,10 +14,12 @@ from torch import fx
 from ..compat import compiler
 from ..compat.compile_events import Place, Recompile, causes_in, current_compile_id, current_recompile, traced_stack
 from ..compat.decorators import with_own_code
+from .blocks import compile_by_blocks
 from .findings import break_finding, calling_line, recompile_finding, users_line
 from .graphs import addresses
-from .matvec import rewrite_one_row_linears
+from .lowering import product_formula, rewrite
 from .notices import announce_compiling
+from .one_query import attention_formula
 from .report import Finding
 from .watching import Journal
 
@@ -62,9 +64,18 @@ class CompileOptions:
 class _LastRun(threading.local):
     graph: int | None = None
     identity: list[Hashable] | None = None
+    # The graph that the next call runs without asking the guards.
+    repeated: Hashable = None
+    is_in_call = False
 
 
 _last_run = _LastRun()
+
+
+@compiler.at_trace_time
+def is_for_our_backend() -> bool:
+    """Whether the code that Dynamo is tracing will go to a `CompiledFunction`'s backend, which knows our operators."""
+    return _last_run.is_in_call
 
 
 class CompiledFunction:
@@ -83,12 +94,15 @@ class CompiledFunction:
         self.compile_ids: list[str] = []
         self._journal, self._rejected, self._place = journal, rejected, Place.of_code(fn.__code__)
         # A name of its own too: Dynamo shares its guesses about which sizes vary between functions of one name.
-        own = with_own_code(fn, name=f"{fn.__name__}#{next(_function_numbers)}")
+        self._own = with_own_code(fn, name=f"{fn.__name__}#{next(_function_numbers)}")
         backend = _backend(options, WeakMethod(self._note_graph))
-        self._call = torch.compile(own, backend=backend, fullgraph=True, dynamic=dynamic)
+        self._call = torch.compile(self._own, backend=backend, fullgraph=True, dynamic=dynamic)
+        self._compile_id_of: dict[Hashable, str] = {}
+        self._unguarded: dict[Hashable, Callable[..., Any]] = {}
 
-    def _note_graph(self) -> None:
-        if (compile_id := current_compile_id()) in self.compile_ids:
+    def _note_graph(self, number: int) -> None:
+        compile_id = self._compile_id_of[number] = current_compile_id()
+        if compile_id in self.compile_ids:
             return
         self._journal.count_graph()
         recompile = current_recompile() if self.compile_ids else Recompile(self._place, compile_id, self._rejected)
@@ -99,14 +113,23 @@ class CompiledFunction:
     def __call__(self, *args: Any) -> Any:
         if self.failure is not None:
             raise CannotCompile(*self.failure)
-        _last_run.graph = None
+        _last_run.graph, _last_run.is_in_call = None, True
         try:
-            return self._call(*args)
+            return self._entry_point(_last_run.repeated)(*args)
         except Exception as error:
             if _last_run.graph is not None:
                 raise
             self.failure = _explain(error)
             raise CannotCompile(*self.failure) from error
+        finally:
+            _last_run.is_in_call = False
+
+    def _entry_point(self, graph: Hashable) -> Callable[..., Any]:
+        if graph not in self._compile_id_of:
+            return self._call
+        if graph not in self._unguarded:
+            self._unguarded[graph] = compiler.without_guards(self._own, self._compile_id_of[graph]) or self._call
+        return self._unguarded[graph]
 
 
 @contextmanager
@@ -123,21 +146,41 @@ def identifying_run() -> Iterator[list[Hashable]]:
         _last_run.identity = None
 
 
+@contextmanager
+def repeating_run(identity: list[Hashable]) -> Iterator[None]:
+    """Run the graph of an identified call again, without its guards. They take a tenth of a small model's step."""
+    _last_run.repeated = identity[0]
+    try:
+        yield
+    finally:
+        _last_run.repeated = None
+
+
+def _compile(options: CompileOptions, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    # Dynamo's guards have already checked every input's size.
+    settings = {"size_asserts": False, **dict(options.inductor), _CUDA_GRAPHS: False}
+
+    def compile_piece(piece: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        rewrite(piece, attention_formula)
+        if options.backend != "inductor":
+            backend = compiler.named_backend(options.backend) if isinstance(options.backend, str) else options.backend
+            return backend(piece, inputs)
+        rewrite(piece, product_formula)
+        return compiler.compile_with_inductor(piece, inputs, settings)
+
+    # Any other backend may count on getting the whole step.
+    if options.backend not in ("inductor", "aot_eager") or compiler.folds_weights(settings):
+        return compile_piece(graph, example_inputs)
+    return compile_by_blocks(graph, example_inputs, compile_piece)
+
+
 def _backend(options: CompileOptions, on_compiled: Callable[[], Any]) -> compiler.Backend:
     def hf_capture_backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         announce_compiling()
-        if options.backend == "inductor":
-            rewrite_one_row_linears(graph)
-            # Dynamo's guards have already checked every input's size.
-            settings = {"size_asserts": False, **dict(options.inductor), _CUDA_GRAPHS: False}
-            compiled = compiler.compile_with_inductor(graph, example_inputs, settings)
-        elif isinstance(options.backend, str):
-            compiled = compiler.named_backend(options.backend)(graph, example_inputs)
-        else:
-            compiled = options.backend(graph, example_inputs)
+        compiled = _compile(options, graph, example_inputs)
         number = next(_graph_numbers)
         if (note_graph := on_compiled()) is not None:
-            note_graph()
+            note_graph(number)
 
         def run(*inputs: Any) -> Any:
             _last_run.graph = number

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -49,6 +50,7 @@ class _Entry:
         self.inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in inputs]
         self.recording: Recording | None = None
         self.output_structure: Structure = None
+        self.repeating: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._fn, self._structure = fn, structure
         # A returned cache object stays itself, but a returned state tensor is copied like any other output.
         self._held = state.ids - set(map(id, state.tensors))
@@ -72,6 +74,7 @@ class _State:
     def __init__(self, state: Any) -> None:
         contents = list(reachable(state))
         self.tensors = [item for item in contents if isinstance(item, torch.Tensor)]
+        self.devices = {tensor.device for tensor in self.tensors}
         self.ids = {id(item) for item in contents if not is_constant(item) and not isinstance(item, tuple)}
         self.key = (addresses(self.tensors), tuple(repr(item) for item in contents if is_constant(item)))
 
@@ -82,11 +85,20 @@ class _State:
 
 class Graphed(Generic[P, R]):
     def __init__(
-        self, fn: Callable[P, R], *, state: Any, journal: Journal, record: bool = True, strict: bool = False
+        self,
+        fn: Callable[P, R],
+        *,
+        state: Any,
+        journal: Journal,
+        record: bool = True,
+        strict: bool = False,
+        state_is_fixed: bool = False,
     ) -> None:
+        """With `state_is_fixed`, the state's tensors are never replaced, so a call need not look through it."""
         owner = getattr(fn, "__self__", fn)
         self._fn = fn
         self._state = (state, owner if isinstance(owner, nn.Module) else None)
+        self._fixed_state = _State(self._state) if state_is_fixed else None
         self._journal, self._record, self._strict = journal, record, strict
         self._failure: str | None = None
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
@@ -102,12 +114,17 @@ class Graphed(Generic[P, R]):
     def drop_recordings(self) -> None:
         with self._lock:
             for entry in self._entries.values():
-                entry.recording = None
+                entry.recording, entry.repeating = None, nullcontext
+
+    def repeat_latest_within(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Where there is no recording to replay, calls of the latest one's shape run within this."""
+        with self._lock:
+            next(reversed(self._entries.values())).repeating = context
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, may_replay: bool) -> Any:
         # Static copies made under inference mode could not be refreshed outside it.
         with self._lock, torch.inference_mode(False), torch.no_grad():
-            state = _State(self._state)
+            state = self._fixed_state or _State(self._state)
             inputs, structure = flatten((args, kwargs), held=state.ids, path="(args, kwargs)")
             entry = self._entry_for(structure, inputs, state)
             overwrite(entry.inputs, inputs)
@@ -117,12 +134,13 @@ class Graphed(Generic[P, R]):
             elif may_replay and (recorder := self._recorder(inputs, state)) is not None:
                 outputs = self._run_and_record(entry, recorder, state)
             else:
-                outputs = entry.run()
+                with entry.repeating() if may_replay else nullcontext():
+                    outputs = entry.run()
             return unflatten(entry.output_structure, [output.clone() for output in outputs])
 
     def _entry_for(self, structure: Structure, inputs: Tensors, state: _State) -> _Entry:
         shapes = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in inputs)
-        key = (structure, shapes, state.key, _precision_settings())
+        key = (structure, shapes, None if self._fixed_state else state.key, _precision_settings())
         if key not in self._entries:
             self._entries[key] = _Entry(self._fn, structure, inputs, state)
             if len(self._entries) > MAX_RECORDINGS:
@@ -133,7 +151,7 @@ class Graphed(Generic[P, R]):
     def _recorder(self, inputs: Tensors, state: _State) -> Recorder | None:
         if not self._record:
             return None
-        devices = {tensor.device for tensor in inputs + state.tensors}
+        devices = {tensor.device for tensor in inputs} | state.devices
         recorder = next(filter(None, map(recording.recorder_for, devices)), None)
         if recorder is not None and len(devices) > 1:
             names = " and ".join(sorted(map(str, devices)))

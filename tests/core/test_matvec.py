@@ -1,9 +1,9 @@
 import pytest
 import torch
+from hf_capture.runtime.matvec import rewrite_one_row_linears
 from torch.nn.functional import linear
 
 from hf_capture.compat.decorators import with_own_code
-from hf_capture.runtime.matvec import rewrite_one_row_linears
 
 
 def rewritten(*operands):

@@ -1,0 +1,28 @@
+"""What this CPU is, and torch's private way to oneDNN on it."""
+
+import platform
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+@cache
+def processor_name() -> str:
+    """Virtual machines give many processors one name, so the family and model numbers come too."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else []
+    named = [line for line in lines if line.startswith(("model", "cpu family", "CPU implementer", "CPU part"))]
+    return " ".join([platform.machine(), *named])
+
+
+def has_onednn(dtype: torch.dtype) -> bool:
+    """torch already sends narrower floats to oneDNN wherever the processor has instructions for them."""
+    is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(is_on) and dtype == torch.float32 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(rows.contiguous(), weight, bias, "none", [], "")

@@ -1,0 +1,82 @@
+"""Rewriting a step's matrix products for the CPU, before Inductor sees them.
+
+Decoding one sequence reads every weight once, so memory bandwidth is the limit. BLAS falls well short of it on
+some processors. A generated multiply-and-sum does not, and a whole block of them becomes one C++ function.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..compat.compiler import example_value, size_hint
+from .kernels import KERNELS, is_plain_product, kernel_for
+
+# A core fetches from several distant addresses faster than from one, and Inductor reads equal slabs in one loop.
+SLABS = 4
+# Each slab adds to the compile time, which a small weight does not repay.
+SMALLEST_SPLIT_WEIGHT = 2**19
+# Of a weight that is stored as [inputs, outputs], this many rows are read side by side.
+ROWS_AT_ONCE = 16
+
+Formula = Callable[..., Any]
+
+
+def rewrite(module: fx.GraphModule, formula_for: Callable[[fx.Node], Formula | None]) -> None:
+    """Replace each node that has a formula with the operations that the formula makes of its arguments."""
+    graph = module.graph
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    for node in list(graph.nodes):
+        if (formula := formula_for(node)) is not None:
+            with graph.inserting_before(node):
+                result = tracer.create_arg(formula(*fx.node.map_arg(node.args, lambda one: fx.Proxy(one, tracer))))
+                result = result if isinstance(result, fx.Node) else graph.call_function(tuple, (result,))
+            result.meta = node.meta
+            node.replace_all_uses_with(result)
+            graph.erase_node(node)
+    module.recompile()
+
+
+def product_formula(node: fx.Node) -> Formula | None:
+    if node.target not in (nn.functional.linear, torch.addmm) or node.kwargs:
+        return None
+    is_addmm = node.target is torch.addmm
+    given = [*map(example_value, node.args), None]
+    rows, weight, bias = (given[1], given[2].t(), given[0]) if is_addmm else given[:3]
+    if not is_plain_product(rows, weight, bias) or example_value(node).dtype != weight.dtype:
+        return None
+    if not all(isinstance(size, int) for size in weight.shape):
+        return None
+
+    kernel: Formula
+    if not all(isinstance(size, int) and size == 1 for size in rows.shape[:-1]):
+        kernel = kernel_for(size_hint(rows.shape[:-1]), weight)
+    elif weight.is_contiguous():
+        kernel = partial(_along_rows, weight)
+    elif weight.shape[1] % ROWS_AT_ONCE == 0:
+        kernel = partial(_down_columns, weight)
+    else:
+        kernel = kernel_for(1, weight)
+    if kernel is KERNELS["default"]:
+        return None
+    if is_addmm:
+        return lambda bias, rows, weight: kernel(rows, weight.t(), bias)
+    return lambda rows, weight, bias=None: kernel(rows, weight, bias)
+
+
+def _along_rows(example: Tensor, row: Any, weight: Any, bias: Any) -> Any:
+    rows = len(example)
+    slab = rows // SLABS if example.numel() >= SMALLEST_SPLIT_WEIGHT and rows >= SLABS else rows
+    row = row.float().unsqueeze(-2)
+    sums = [(row * weight[start : start + slab]).sum(-1) for start in range(0, rows, slab)]
+    result = torch.cat(sums, -1) if len(sums) > 1 else sums[0]
+    return (result if bias is None else result + bias).to(example.dtype)
+
+
+def _down_columns(example: Tensor, row: Any, weight: Any, bias: Any) -> Any:
+    """In two stages, so that the first reads the weight in the order in which it is stored."""
+    row = row.float().unflatten(-1, (-1, ROWS_AT_ONCE, 1))
+    result = (row * weight.t().unflatten(0, (-1, ROWS_AT_ONCE))).sum(-2).sum(-2)
+    return (result if bias is None else result + bias).to(example.dtype)
