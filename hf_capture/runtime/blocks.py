@@ -6,6 +6,7 @@ A graph that cannot be cut safely, or that repeats too little, is left whole.
 import operator
 import re
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -101,15 +102,17 @@ def _joined(nodes: list[fx.Node], pieces: list[_Piece], compiled: list[Callable[
             made[node] = graph.node_copy(node, copy_of)
         return made[node]
 
+    functions = graph.placeholder("functions")
     for node in nodes:
         if node.op == "placeholder":
             made[node] = graph.placeholder(node.name)
-    for piece, function in zip(pieces, compiled, strict=True):
-        results = graph.create_node("call_function", function, tuple(map(copy_of, piece.inputs)), name="piece")
+    for number, piece in enumerate(pieces):
+        function = graph.call_function(operator.getitem, (functions, number))
+        results = graph.call_method("__call__", (function, *map(copy_of, piece.inputs)))
         for index, node in enumerate(piece.outputs):
             made[node] = graph.call_function(operator.getitem, (results, index))
     copy_of(nodes[-1])
-    return fx.GraphModule({}, graph).forward
+    return partial(fx.GraphModule({}, graph).forward, compiled)
 
 
 def _runs(nodes: list[fx.Node]) -> list[list[fx.Node]]:
