@@ -17,7 +17,7 @@ from ..runtime.one_query import attend_one_query
 from .collector import Channel, Open, current_collector
 from .editing import heads_key
 from .keywords import STATE_POINTS
-from .weights import Scoring, all_weights, grouped_matmul, selected_weights, through_selection
+from .weights import Scoring, all_weights, blockwise_weights, grouped_matmul, selected_weights, through_selection
 
 SDPA = "hf_capture_sdpa"
 EAGER = "hf_capture_eager"
@@ -120,7 +120,7 @@ def attend(
     if view is not None:
         wanting[0].prepared = selected_weights(scoring, view)
     elif wanting:
-        returned = all_weights(scoring)
+        returned = blockwise_weights(scoring)
     if is_one_query and scoring.bias is None and (attention_mask is None or attention_mask.shape[1] == 1):
         return fused_one_query(query, key, value, attention_mask, dropout, scaling), returned
     return _stock_attention["sdpa"](module, query, key, value, attention_mask, **kwargs)[0], returned

@@ -40,17 +40,32 @@ def all_weights(scoring: Scoring) -> Tensor:
     return weights * mask if mask is not None and mask.dtype == torch.bool else weights
 
 
+def blockwise_weights(scoring: Scoring) -> Tensor:
+    """What `all_weights` gives, without its whole-size temporaries, or the half that causality leaves at zero."""
+    (batch, heads, queries, _), keys = scoring.query.shape, scoring.key.shape[2]
+    if torch.compiler.is_dynamo_compiling() or (block := _block_rows(scoring)) >= queries:
+        return all_weights(scoring)
+    result = None
+    for start in range(0, queries, block):
+        stop = min(start + block, queries)
+        seen = min(stop, keys) if scoring.is_causal else keys
+        visible = scoring._replace(
+            key=scoring.key[:, :, :seen], bias=None if scoring.bias is None else scoring.bias[..., :seen]
+        )
+        part = all_weights(_for_rows(visible, torch.arange(start, stop, device=scoring.query.device)[None]))
+        result = part.new_empty(batch, heads, queries, keys) if result is None else result
+        result[:, :, start:stop, :seen], result[:, :, start:stop, seen:] = part, 0
+    assert result is not None
+    return result
+
+
 def selected_weights(scoring: Scoring, view: View) -> Tensor:
     """What `view.apply(all_weights(scoring))` gives, without computing the rest."""
     if view.select.heads is not None:
         scoring = _for_heads(scoring, view.heads_of(scoring.query.shape[1]))
     rows = _rows(scoring.query, view)
     batch, heads, count = scoring.query.shape[0], scoring.query.shape[1], rows.shape[1]
-    block = (
-        count
-        if torch.compiler.is_dynamo_compiling()
-        else max(1, BLOCK_WEIGHTS // (batch * heads * scoring.key.shape[2]))
-    )
+    block = count if torch.compiler.is_dynamo_compiling() else _block_rows(scoring)
     if block >= count:
         return view.finish(all_weights(scoring if view.columns is None else _for_rows(scoring, rows)))
     result = None
@@ -78,6 +93,10 @@ def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
     kv_heads = per_kv_head.shape[1]
     product = per_head.reshape(batch, kv_heads, heads // kv_heads * rows, width) @ per_kv_head
     return product.reshape(product.shape[0], heads, rows, product.shape[-1])
+
+
+def _block_rows(scoring: Scoring) -> int:
+    return max(1, BLOCK_WEIGHTS // (scoring.query.shape[:2].numel() * scoring.key.shape[2]))
 
 
 def _rows(query: Tensor, view: View) -> Tensor:

@@ -1,6 +1,6 @@
 """Choosing a CPU's kernel for `linear`, by a short measurement that is remembered.
 
-torch's default is BLAS, which takes twice oneDNN's time on some processors and is the faster on others.
+torch's default takes several times as long as a rival on some processors, and is the fastest on others.
 """
 
 import hashlib
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ..compat.compiler import compile_cache_folder
 from ..compat.modules import is_compiled_in_place, is_compiled_wrapper
 from ..compat.processor import has_onednn, onednn_linear, processor_name
+from .tiled import has_tiled, tiled_linear
 
 Kernel = Callable[..., Any]
 
@@ -44,6 +45,7 @@ KERNELS: dict[str, Kernel] = {
     # An operator of our own, because Inductor would copy a transposed weight for torch's at every step.
     "onednn": torch.ops.hf_capture.onednn_linear.default,
     "transposed": _transposed_product,
+    "tiled": tiled_linear,
 }
 
 
@@ -67,7 +69,11 @@ def kernel_for(rows: int, weight: Tensor) -> Kernel:
     if weight.numel() < SMALLEST_WEIGHT or not is_dense or not rows:
         return KERNELS["default"]
     like_rows = next((count for count in (1, 4, 8, 32) if rows <= count), 128)
-    names = tuple(name for name in KERNELS if name != "onednn" or has_onednn(weight.dtype))
+    is_unfit = {
+        "onednn": not has_onednn(weight.dtype),
+        "tiled": not (weight.is_contiguous() and has_tiled(weight.dtype)),
+    }
+    names = tuple(name for name in KERNELS if not is_unfit.get(name))
     return KERNELS[_fastest(names, like_rows, weight.dtype, not weight.is_contiguous(), torch.get_num_threads())]
 
 

@@ -36,6 +36,9 @@ def rewrite(module: fx.GraphModule, formula_for: Callable[[fx.Node], Formula | N
             result.meta = node.meta
             node.replace_all_uses_with(result)
             graph.erase_node(node)
+    for node in graph.nodes:
+        # The compile cache refuses a graph that calls a method of a node without this.
+        node.meta.setdefault("example_value", None)
     module.recompile()
 
 
