@@ -5,6 +5,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLDEST := $(VENV)/oldest
+PEERS := $(VENV)/peers
 # Each worker has one thread, and takes whole files so that their models are compiled once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
 
@@ -36,7 +37,7 @@ test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
 	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'make test-gpu needs a CUDA device, and torch sees none.')"
 	$(PYTHON) -m pytest tests/gpu $(ARGS)
-	$(PYTHON) utils/benchmark.py --device cuda --random-weights --rounds 5
+	$(PYTHON) -m utils.benchmark --device cuda --workloads llama-1b llama-8b
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -49,16 +50,15 @@ census: $(READY)
 prove-fetcher: $(READY)
 	$(BIN)/python -m utils.prove_fetcher $(ARGS)
 
-bench: $(READY)
-	$(BIN)/python utils/benchmark.py $(ARGS)
+bench: export LENS_PYTHONPATH := $(abspath $(OLDEST))
+bench: $(PEERS)/.installed $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmark $(ARGS)
 
 bench-select: $(READY)
 	$(BIN)/python -m utils.benchmark_selection $(ARGS)
 
-# The peer has a folder of its own, so that nothing else can come to depend on it.
-bench-steer: $(READY)
-	test -d $(VENV)/peers || $(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/peers -r constraints-peers.txt
-	PYTHONPATH=$(abspath $(VENV)/peers) $(BIN)/python -m utils.benchmark_steering $(ARGS)
+bench-steer: $(PEERS)/.installed
+	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmark_steering $(ARGS)
 
 # torch goes first, so that no other package picks its version.
 $(READY): setup.py constraints.txt
@@ -71,4 +71,10 @@ $(READY): setup.py constraints.txt
 $(OLDEST)/.installed: $(READY) constraints-oldest.txt
 	rm -rf $(OLDEST)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(OLDEST) -r constraints-oldest.txt
+	touch $@
+
+# The peers have a folder of their own, so that nothing else can come to depend on them.
+$(PEERS)/.installed: $(READY) constraints-peers.txt
+	rm -rf $(PEERS)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(PEERS) -r constraints-peers.txt
 	touch $@

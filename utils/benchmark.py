@@ -1,119 +1,49 @@
-"""Time `generate` with all attentions and hidden states, beside stock Transformers and the weight-read limit.
+"""Time `generate` with capture, beside stock Transformers, nnsight, TransformerLens and the weight-read limit.
 
 Each contender has a process and an empty compile cache of its own, so that its first call and its peak memory are
 its own. They take turns, one call at a time, so that a change in the machine's load reaches all of them.
 """
 
 import argparse
+import json
 import multiprocessing
-import os
 import platform
-import resource
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import psutil
+from utils import benchmark_report as report
+from utils.benchmark_report import COMPILED, LENS, LIMIT, NNSIGHT, OURS, UNCOMPILED
+from utils.benchmark_worker import THEN_FORWARD, Call, disagreement, load, timed_call
+from utils.benchmark_workloads import (
+    DEFAULT_WORKLOADS,
+    EVERYTHING,
+    HEADLINE,
+    NOTHING,
+    ONE_LAYER,
+    REQUESTS,
+    WORKLOADS,
+    Workload,
+)
 
-CHECKPOINT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHECKPOINT_SHAPE: dict[str, Any] = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
+# Each contender's class, and its calls. Stock cannot select a layer's weights, so "everything" is its way to one.
+CONTENDERS = {
+    OURS: ("Ours", REQUESTS),
+    UNCOMPILED: ("Uncompiled", (EVERYTHING, NOTHING, THEN_FORWARD)),
+    COMPILED: ("Compiled", (EVERYTHING, NOTHING)),
+    NNSIGHT: ("Nnsight", (EVERYTHING, ONE_LAYER)),
+    LENS: ("Lens", (EVERYTHING, ONE_LAYER)),
+    LIMIT: ("Limit", (NOTHING,)),
 }
-TEXT = "The lighthouse keeper climbed the stairs each evening, lit the lamp and wrote the weather in her book. "
-OURS, UNCOMPILED, COMPILED, LIMIT = "hf_capture", "stock, uncompiled", "stock, compiled", "weight-read limit"
-MIB = 2**20
-
-
-@dataclass
-class Call:
-    seconds: float
-    tokens: list[int] | None
-    resident_mib: float
-    peak_mib: float
-
-
-_generate: Callable[[], list[int] | None]
-
-
-def load(contender: str, args: argparse.Namespace, cache_folder: str) -> None:
-    """Runs in the contender's process."""
-    global _generate
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_folder
-    import torch
-    import transformers
-
-    from hf_capture import CaptureModel
-
-    transformers.logging.disable_progress_bar()
-    loading: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "sdpa" if contender == OURS else "eager"}
-    model: Any
-    if args.random_weights:
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**CHECKPOINT_SHAPE), **loading)
-        ids = torch.randint(3, model.config.vocab_size, (1, args.prompt_tokens))
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, **loading)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(CHECKPOINT)
-        ids = torch.tensor([(tokenizer.encode(TEXT) * args.prompt_tokens)[: args.prompt_tokens]])
-    model, ids = model.to(args.device).eval(), ids.to(args.device)
-
-    if contender == LIMIT:
-        floats = torch.ones(model.num_parameters(), device=args.device)
-
-        def read_weights() -> None:
-            torch.stack([floats.sum() for _ in range(args.new_tokens)]).tolist()
-
-        _generate = read_weights
-        return
-
-    options: dict[str, Any] = {
-        "attention_mask": torch.ones_like(ids),
-        "max_new_tokens": args.new_tokens,
-        "eos_token_id": None,
-        "do_sample": False,
-        "output_attentions": True,
-        "output_hidden_states": True,
-        "return_dict_in_generate": True,
-    }
-    if contender == OURS:
-        CaptureModel.wrap(model)
-        options["compile_config"] = transformers.CompileConfig(fullgraph=True)
-    elif contender == COMPILED:
-        # Stock does not copy its outputs, so under its CUDA graphs each step would overwrite the last one's.
-        compile_config: Any = transformers.CompileConfig(mode="default")
-        compile_config._compile_all_devices = True
-        options |= {"compile_config": compile_config, "cache_implementation": "static"}
-    _generate = lambda: model.generate(ids, **options).sequences[0].tolist()  # noqa: E731
-
-
-def timed_call(device: str) -> Call:
-    """Runs in the contender's process. Reading the tokens waits for the device."""
-    import torch
-
-    start = time.perf_counter()
-    tokens = _generate()
-    seconds = time.perf_counter() - start
-    if device == "cpu":
-        return Call(seconds, tokens, psutil.Process().memory_info().rss / MIB, peak_resident_mib())
-    return Call(seconds, tokens, torch.cuda.memory_reserved() / MIB, torch.cuda.max_memory_allocated() / MIB)
-
-
-def peak_resident_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / MIB
+# Calls that are nearly all steps, for the costs of a step.
+SHORT_CALL = {"prompt_tokens": 2, "max_new_tokens": 24}
+LARGE_CACHE = {"cache_implementation": "static", "max_cache_len": 8192}
 
 
 def hardware(device: str) -> str:
@@ -131,18 +61,71 @@ def hardware(device: str) -> str:
     return f"{names[0] if names else platform.processor()}, {torch.get_num_threads()} threads"
 
 
-def print_table(calls: dict[str, list[Call]], new_tokens: int) -> None:
-    speeds = {name: [new_tokens / call.seconds for call in made[1:]] for name, made in calls.items()}
-    medians = {name: statistics.median(values) for name, values in speeds.items()}
-    print("\n| | tokens/s, median | slowest to fastest | first call, s | peak memory, MiB |")
-    print("| --- " * 5 + "|")
-    for name, made in calls.items():
-        costs = "| |" if name == LIMIT else f"{made[0].seconds:.1f} | {made[-1].peak_mib:,.0f} |"
-        print(f"| {name} | {medians[name]:.1f} | {min(speeds[name]):.1f} to {max(speeds[name]):.1f} | {costs}")
-    ratio = medians[OURS] / max(medians[UNCOMPILED], medians[COMPILED])
-    print(
-        f"\nhf_capture: {ratio:.2f} times the fastest stock capture, {medians[OURS] / medians[LIMIT]:.0%} of the limit."
-    )
+def start(stack: ExitStack, name: str, workload: Workload, cache_folder: str) -> ProcessPoolExecutor:
+    worker = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+    worker.submit(load, CONTENDERS[name][0], workload, cache_folder).result()
+    return worker
+
+
+def measure(workload: Workload, *, with_peers: bool, short_calls: int) -> dict[str, Any]:
+    # TransformerLens has no beam search of its own.
+    absent = {LENS, NNSIGHT} if not with_peers else {LENS} if workload.beams > 1 else set()
+    names = [name for name in CONTENDERS if name not in absent]
+    calls: dict[str, dict[str, list[Call]]] = {name: {one: [] for one in CONTENDERS[name][1]} for name in names}
+    with ExitStack() as stack:
+        folders = {name: stack.enter_context(tempfile.TemporaryDirectory()) for name in names}
+        workers = {name: start(stack, name, workload, folders[name]) for name in names}
+        for number in range(workload.rounds + 1):
+            print(f"{workload.title}: {f'round {number}' if number else 'first calls'}", file=sys.stderr)
+            for name in names:
+                for request, made in calls[name].items():
+                    made.append(workers[name].submit(timed_call, request).result())
+        for name in set(names) - {LIMIT}:
+            for call in (call for made in calls[name].values() for call in made):
+                if (
+                    why := workers[UNCOMPILED]
+                    .submit(disagreement, call, calls[UNCOMPILED][EVERYTHING][0].tokens)
+                    .result()
+                ):
+                    sys.exit(f"{workload.title}, {name}: {why}, so the times do not compare.")
+        tokens = workload.batch * workload.new_tokens
+        result = {
+            "hardware": workers[LIMIT].submit(hardware, workload.device).result(),
+            "speeds": {
+                name: {request: [tokens / call.seconds for call in made[1:]] for request, made in calls[name].items()}
+                for name in names
+            },
+            "cold": {name: _first_call(calls[name][EVERYTHING][0]) for name in (OURS, COMPILED, UNCOMPILED)},
+        }
+        if short_calls:
+            result |= _step_costs(workers[OURS], short_calls)
+            for worker in workers.values():
+                worker.shutdown()
+            warm = {name: start(stack, name, workload, folders[name]) for name in (OURS, COMPILED)}
+            result["warm"] = {name: _first_call(warm[name].submit(timed_call, EVERYTHING).result()) for name in warm}
+    return result
+
+
+def _first_call(call: Call) -> tuple[float, float]:
+    return call.seconds, call.peak_mib
+
+
+def _step_costs(worker: ProcessPoolExecutor, count: int) -> dict[str, Any]:
+    kinds: list[tuple[str, dict[str, Any]]] = [(NOTHING, {}), (EVERYTHING, {}), (EVERYTHING, LARGE_CACHE)]
+    made: list[list[Call]] = [[] for _ in kinds]
+    for number in range(-(-count // len(kinds))):
+        for index in (0, 1, 2) if number % 2 else (2, 1, 0):
+            made[index].append(worker.submit(timed_call, kinds[index][0], **SHORT_CALL, **kinds[index][1]).result())
+
+    def ratio(calls: list[Call], others: list[Call]) -> float:
+        return statistics.median(one.seconds / other.seconds for one, other in zip(calls, others, strict=True))
+
+    resident = [call.resident_mib for call in made[1]]
+    return {
+        "capture cost": ratio(made[1], made[0]),
+        "cache cost": ratio(made[2], made[1]),
+        "resident": (resident[0], resident[-1], max(resident)),
+    }
 
 
 def positive(text: str) -> int:
@@ -153,46 +136,43 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(DEFAULT_WORKLOADS))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-weights", action="store_true", help="the checkpoint's shape, with no download")
-    parser.add_argument("--prompt-tokens", type=positive, default=64)
-    parser.add_argument("--new-tokens", type=positive, default=64)
-    parser.add_argument("--rounds", type=positive, default=9, help="timed calls of each contender")
-    parser.add_argument("--memory-calls", type=positive, default=200, help="further calls that watch our memory")
+    parser.add_argument("--no-peers", action="store_true", help="leave out nnsight and TransformerLens")
+    parser.add_argument("--prompt-tokens", type=positive)
+    parser.add_argument("--new-tokens", type=positive)
+    parser.add_argument("--rounds", type=positive, help="timed calls of each contender")
+    parser.add_argument("--memory-calls", type=positive, default=200, help="short calls, for step costs and memory")
+    parser.add_argument("--results", type=Path, help="a JSON file for the figures; workloads that it holds are not run")
+    parser.add_argument("--chart", type=Path, help="an image file to draw the ratios in")
     return parser.parse_args()
 
 
 def main() -> None:
     args = parse_arguments()
-    calls: dict[str, list[Call]] = {name: [] for name in (OURS, UNCOMPILED, COMPILED, LIMIT)}
-    with ExitStack() as stack:
-        workers = {}
-        for name in calls:
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            workers[name] = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-            workers[name].submit(load, name, args, folder).result()
-        machine = workers[LIMIT].submit(hardware, args.device).result()
-        weights = "random weights" if args.random_weights else "trained weights"
-        print(f"{CHECKPOINT}, {weights}, float32, batch 1, {args.prompt_tokens} + {args.new_tokens} tokens")
-        print(f"{machine}; torch {version('torch')}, Transformers {version('transformers')}", flush=True)
-
-        for number in range(args.rounds + 1):
-            print(f"round {number} of {args.rounds}" if number else "first calls", file=sys.stderr)
-            for name, worker in workers.items():
-                calls[name].append(worker.submit(timed_call, args.device).result())
-        for name in (OURS, COMPILED):
-            if any(call.tokens != calls[UNCOMPILED][0].tokens for call in calls[name]):
-                sys.exit(f"The tokens of {name} differ from those of {UNCOMPILED}, so the times do not compare.")
-        print_table(calls, args.new_tokens)
-        print("The tokens agree in every call.", flush=True)
-
-        resident = [
-            workers[OURS].submit(timed_call, args.device).result().resident_mib for _ in range(args.memory_calls)
-        ]
-        print(
-            f"Our resident memory over {args.memory_calls} more calls: {resident[0]:,.0f} MiB after the first, "
-            f"{resident[-1]:,.0f} after the last, {max(resident):,.0f} at most."
-        )
+    results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
+    given = {name: getattr(args, name) for name in ("device", "prompt_tokens", "new_tokens", "rounds")}
+    for name in args.workloads:
+        workload = replace(WORKLOADS[name], **{name: value for name, value in given.items() if value})
+        workload = replace(workload, has_random_weights=workload.has_random_weights or args.random_weights)
+        if name in results or (workload.has_random_weights and not workload.shape):
+            continue
+        is_detailed = name == HEADLINE or name not in DEFAULT_WORKLOADS
+        with_peers = not args.no_peers and not workload.has_random_weights
+        results[name] = measure(workload, with_peers=with_peers, short_calls=args.memory_calls * is_detailed)
+        if args.results:
+            args.results.write_text(json.dumps(results))
+    titled = {WORKLOADS[name].title: results[name] for name in args.workloads if name in results}
+    if not titled:
+        sys.exit("These workloads need their trained weights. Drop --random-weights.")
+    print(
+        f"{next(iter(titled.values()))['hardware']}; torch {version('torch')}, Transformers {version('transformers')}"
+    )
+    print(report.tables(titled))
+    print("\nEvery call's tokens and sampled tensors agree with stock's.")
+    if args.chart:
+        report.draw(titled, args.chart)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from utils.benchmark import CHECKPOINT, MIB, TEXT, hardware, peak_resident_mib, positive
+from utils.benchmark import hardware, positive
+from utils.benchmark_worker import MIB, peak_resident_mib
+from utils.benchmark_workloads import CHECKPOINT, TEXT
 
 NOTHING, HEADS, LAST, REDUCED = "no capture", "two heads", "two heads, last token", "two heads, reduced"
 STOCK = "stock, eager attention"

@@ -15,7 +15,8 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from utils.benchmark import CHECKPOINT, TEXT, hardware, positive
+from utils.benchmark import hardware, positive
+from utils.benchmark_workloads import CHECKPOINT, TEXT
 
 STEERED, UNEDITED, HOOKED, NNSIGHT = "hf_capture, steered", "hf_capture, unedited", "stock with a hook", "nnsight"
 LAYER, PROMPT_TOKENS, NEW_TOKENS = 15, 16, 32
@@ -54,7 +55,7 @@ def generator(contender: str) -> Callable[[float], Any]:
     if contender == NNSIGHT:
         import nnsight
 
-        model = nnsight.LanguageModel(model, tokenizer=tokenizer)
+        model = nnsight.TransformersModel(model, tokenizer=tokenizer, task="text-generation")
     elif contender != HOOKED:
         CaptureModel.wrap(model)
     return {HOOKED: with_hook, NNSIGHT: with_nnsight}.get(contender, with_edits)

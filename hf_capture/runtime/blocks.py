@@ -145,7 +145,7 @@ def _block_of(node: fx.Node) -> str | None:
 
 
 def _is_outside(node: fx.Node) -> bool:
-    """Taking an input apart and stacking the results gain nothing from compiling, and would need code for each block."""
+    """Splitting an input and stacking the results gain nothing from compiling, and would make the blocks differ."""
     if node.op in ("placeholder", "output") or _is_arithmetic(node):
         return True
     if node.target is torch.stack:

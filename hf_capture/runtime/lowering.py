@@ -32,10 +32,13 @@ def rewrite(module: fx.GraphModule, formula_for: Callable[[fx.Node], Formula | N
         if (formula := formula_for(node)) is not None:
             with graph.inserting_before(node):
                 result = tracer.create_arg(formula(*fx.node.map_arg(node.args, lambda one: fx.Proxy(one, tracer))))
-                result = result if isinstance(result, fx.Node) else graph.call_function(tuple, (result,))
-            result.meta = node.meta
-            node.replace_all_uses_with(result)
-            graph.erase_node(node)
+            # Of several results, each is read by a `getitem`.
+            parts = {user: result[user.args[1]] for user in node.users} if isinstance(result, tuple) else {node: result}
+            for old, new in parts.items():
+                new.meta = old.meta
+                old.replace_all_uses_with(new)
+            for old in dict.fromkeys([*parts, node]):
+                graph.erase_node(old)
     for node in graph.nodes:
         # The compile cache refuses a graph that calls a method of a node without this.
         node.meta.setdefault("example_value", None)

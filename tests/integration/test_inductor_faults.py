@@ -105,3 +105,16 @@ def four_threads_from_cold():
 
 def test_four_threads_from_cold():
     run_in_new_process(four_threads_from_cold)
+
+
+@pytest.mark.parametrize(("family", "lengths"), [("llama", (7,)), ("llama", (7, 4, 5)), ("gpt2", (7,))])
+def test_the_default_backend_with_weights_wide_enough_for_its_kernels(family, lengths):
+    sizes = (
+        {"n_embd": 256, "n_layer": 6}
+        if family == "gpt2"
+        else {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 6}
+    )
+    pair, inputs = Pair.tiny(family, initializer_range=0.05, **sizes), prompt(*lengths)
+    out = pair.generate(inputs, compile_config=None)
+    assert_same_outputs(out, pair.reference(inputs), inputs["attention_mask"])
+    assert pair.ours.compile_report().graphs == 1

@@ -1,0 +1,124 @@
+import pytest
+import torch
+from torch.nn.functional import linear
+
+from hf_capture.capture import weights
+from hf_capture.compat.decorators import with_own_code
+from hf_capture.runtime import kernels
+from hf_capture.runtime.lowering import product_formula, rewrite
+from hf_capture.runtime.tiled import has_tiled, tiled_linear
+from tests.helpers.reference import Pair
+from tests.helpers.tiny import prompt, tiny_model
+
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+def rewritten(function, *operands):
+    """The result, and whether the graph still calls the function."""
+    graphs = []
+
+    def backend(graph, example_inputs):
+        rewrite(graph, product_formula)
+        graphs.append(graph.graph)
+        return graph
+
+    calling = with_own_code(lambda *args: function(*args))
+    result = torch.compile(calling, backend=backend, fullgraph=True, dynamic=False)(*operands)
+    return result, any(node.target is function for node in graphs[0].nodes)
+
+
+def exact(function, *operands):
+    return function(*(one if one is None else one.double() for one in operands)).to(operands[0].dtype)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Stands in for the measurement, and gives the calls that the chosen kernel then gets."""
+
+    def choose(name):
+        calls, kernel = [], kernels.KERNELS[name]
+        monkeypatch.setattr(kernels, "SMALLEST_WEIGHT", 0)
+        monkeypatch.setattr(kernels, "_fastest", lambda names, *_: name if name in names else "default")
+        monkeypatch.setitem(kernels.KERNELS, name, lambda *args: calls.append(name) or kernel(*args))
+        return calls
+
+    return choose
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("rows", [1, 8, 1024, 1027])
+def test_one_row_gives_the_same_product(rows, dtype):
+    row, weight, bias = (
+        (torch.randn(1, 1, 512) / 20).to(dtype),
+        torch.randn(rows, 512).to(dtype),
+        torch.randn(rows).to(dtype),
+    )
+    for function, *operands in (
+        (linear, row, weight),
+        (linear, row, weight, bias),
+        (torch.addmm, bias, row[0], weight.t().contiguous()),
+    ):
+        result, is_unchanged = rewritten(function, *operands)
+        assert not is_unchanged
+        torch.testing.assert_close(result, exact(function, *operands))
+
+
+def test_a_small_batch_of_a_small_weight_is_left_to_torch():
+    assert rewritten(linear, torch.randn(2, 1, 8), torch.randn(4, 8))[1]
+
+
+@pytest.mark.parametrize("name", ["onednn", "transposed", "tiled"])
+def test_each_kernel_gives_the_same_product_in_a_graph(name, choose):
+    calls = choose(name)
+    operands = torch.randn(3, 1, 40), torch.randn(50, 40), torch.randn(50)
+    torch.testing.assert_close(rewritten(linear, *operands)[0], exact(linear, *operands))
+    assert calls
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_tiled_kernel_at_sizes_that_do_not_fill_its_tiles(dtype):
+    assert has_tiled(dtype)
+    for _ in range(150):
+        count, width, outputs = (int(torch.randint(most, ())) for most in (140, 70, 12))
+        rows = (torch.randn(width, count) / 8).to(dtype).t()
+        weight, bias = torch.randn(outputs, width).to(dtype), torch.randn(outputs).to(dtype)
+        torch.testing.assert_close(tiled_linear(rows, weight, bias), exact(linear, rows, weight, bias))
+
+
+def test_the_tiled_kernel_refuses_sizes_that_would_read_past_a_tensor():
+    with pytest.raises(ValueError, match="cannot multiply"):
+        tiled_linear(torch.ones(2, 3), torch.ones(4, 5), None)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["onednn", "transposed", "tiled"])
+def test_an_uncompiled_pass_uses_the_chosen_kernel_unless_it_needs_gradients(name, family, choose):
+    calls, model, inputs = choose(name), tiny_model(family), prompt(7, 4)
+    with kernels.fastest_linears(model):
+        expected = model(**inputs).logits
+        assert not calls
+        with torch.no_grad():
+            torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-4)
+    assert calls
+
+
+def test_a_choice_is_measured_once_and_draws_no_random_number(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    case, choose_anew = (("default", "transposed"), 4, torch.float32, False, 1), kernels._fastest.__wrapped__
+    state = torch.get_rng_state()
+    first = choose_anew(*case)
+    assert torch.equal(torch.get_rng_state(), state)
+
+    other = ({"default", "transposed"} - {first}).pop()
+    monkeypatch.setattr(kernels, "_measure", lambda *_: {first: 9.0, other: 1.0})
+    assert choose_anew(*case) == first
+    [note] = tmp_path.glob("hf_capture/*")
+    note.write_bytes(b"\xff")
+    assert choose_anew(*case) == other
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize("lengths", [(23,), (23, 9)])
+def test_weights_that_are_formed_in_blocks(family, lengths, monkeypatch):
+    monkeypatch.setattr(weights, "BLOCK_WEIGHTS", 1000)
+    Pair.tiny(family).check_forward(prompt(*lengths))
