@@ -9,7 +9,7 @@ PEERS := $(VENV)/peers
 # Each worker has one thread, and takes whole files so that their models are compiled once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
 
-.PHONY: demo test test-core test-changed test-oldest test-gpu lint census prove-fetcher bench bench-select bench-steer
+.PHONY: demo test test-core test-changed test-oldest test-gpu lint census prove-fetcher bench bench-select bench-steer bench-harvest
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -56,6 +56,9 @@ bench: $(PEERS)/.installed $(OLDEST)/.installed
 
 bench-select: $(READY)
 	$(BIN)/python -m utils.benchmark_selection $(ARGS)
+
+bench-harvest: $(READY)
+	$(BIN)/python -m utils.benchmark_harvest $(ARGS)
 
 bench-steer: $(PEERS)/.installed
 	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmark_steering $(ARGS)

@@ -20,6 +20,8 @@ setup(
         "transformers>=5.17,<6",
         "accelerate>=1.1",
         "safetensors>=0.8",
+        "filelock>=3.12",
+        "numpy>=1.26",
         "psutil>=5.9",
         "tqdm>=4.60",
     ],
@@ -28,6 +30,7 @@ setup(
         "plot": ["matplotlib>=3.7"],
         "test": [
             "matplotlib>=3.7",
+            "datasets",
             "peft",
             "playwright",
             "pytest-xdist",

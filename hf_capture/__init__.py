@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .capture.registry import register_points
     from .capture.select import Select
     from .generation.streaming import Step
+    from .harvesting.harvest import harvest
+    from .harvesting.reading import Harvest, open_harvest
     from .model.loading import CaptureModel
     from .model.mixin import CaptureMixin
     from .runtime.graphs import graphed
@@ -29,6 +31,7 @@ __all__ = [
     "CompileReport",
     "FallbackError",
     "FallbackWarning",
+    "Harvest",
     "Patch",
     "Select",
     "Steer",
@@ -36,6 +39,8 @@ __all__ = [
     "Trace",
     "dynamic_scalars",
     "graphed",
+    "harvest",
+    "open_harvest",
     "register_points",
     "watch_compile",
 ]
@@ -47,6 +52,7 @@ _MODULE_OF = {
     "CompileReport": ".runtime.report",
     "FallbackError": ".runtime.notices",
     "FallbackWarning": ".runtime.notices",
+    "Harvest": ".harvesting.reading",
     "Patch": ".capture.edits",
     "Select": ".capture.select",
     "Steer": ".capture.edits",
@@ -54,6 +60,8 @@ _MODULE_OF = {
     "Trace": ".trace.trace",
     "dynamic_scalars": ".runtime.scalars",
     "graphed": ".runtime.graphs",
+    "harvest": ".harvesting.harvest",
+    "open_harvest": ".harvesting.reading",
     "register_points": ".capture.registry",
     "watch_compile": ".runtime.watching",
 }

@@ -20,7 +20,8 @@ class Result(NamedTuple):
 
 class Contender:
     def __init__(self, workload: Workload) -> None:
-        self.workload, self.tokenizer = workload, None
+        self.workload = workload
+        self.tokenizer: Any = None
         self.model = self._load().eval()
         self.depth = self.model.config.num_hidden_layers
         self.layer = self.depth // 2

@@ -13,6 +13,7 @@ from ..trace.joining import last_positions
 from ..trace.outputs import with_trace
 from ..trace.source import Source
 from .budget import estimate, require_room, require_room_for_encoder
+from .early_stop import STOP_EARLY, EarlyStop
 from .edit_plan import EditPlan, checked_changes, encoder_text, place_edits, require_inputs_fit
 from .editing import Change, Text
 from .gathering import Found, Reading, gather, missing, select_late, stock_keywords
@@ -25,7 +26,8 @@ def call_with_capture(model: Any, forward: Callable[..., Any], args: tuple[Any, 
     extras = model._capture_site.extra_points
     request = read_request(kwargs, extras)
     edits = place_edits(model, kwargs.get("edits"), generating=False)
-    ours = ("capture", "edits", *(f"output_{point}" for point in extras))
+    stops_early = kwargs.get(STOP_EARLY, False)
+    ours = ("capture", "edits", STOP_EARLY, *(f"output_{point}" for point in extras))
     kwargs = {name: value for name, value in kwargs.items() if name not in ours}
     if request.is_empty() and not edits:
         return gather(model, lambda: forward(model, *args, **kwargs), (), Reading(None))[0]
@@ -43,6 +45,8 @@ def call_with_capture(model: Any, forward: Callable[..., Any], args: tuple[Any, 
     tensors = _token_tensors(model, inputs)
     reading = _reading(plan, inputs, tensors)
     reading.changes = _changes(edits, reading.shape, tensors)
+    if stops_early and EarlyStop.can_serve(plan):
+        reading.early_stop = EarlyStop()
     if not torch.compiler.is_dynamo_compiling():
         _require_room(model, plan, reading, tensors)
     outputs, found = gather(model, lambda: forward(model, *args, **kwargs), plan, reading)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..compat.compiler import inlined_only
 from .collector import Channel, Open, current_collector
+from .early_stop import EarlyStop
 from .editing import Change, CheckedChange
 from .keywords import STANDARD_POINTS, pick
 from .plan import Plan, Want
@@ -36,6 +37,7 @@ class Reading:
         self.shape, self.columns, self.slot = shape, columns or {}, slot
         self.generating = generating
         self.changes: dict[str, Change] = {}
+        self.early_stop: EarlyStop | None = None
 
     def with_changes(self, changes: dict[str, Change]) -> "Reading":
         self.changes = changes
@@ -47,6 +49,12 @@ class Reading:
         return View(
             want.series, want.select, self.columns.get(want.key), shape, self.generating and not want.series.in_output
         )
+
+    @inlined_only
+    def channel(self, want: Want) -> Channel:
+        if self.early_stop is not None:
+            return self.early_stop.channel(want, self.view(want))
+        return Channel(want.wanted, self.view(want), want.is_registered)
 
 
 @inlined_only
@@ -65,11 +73,7 @@ def run_pass(model: Any, kwargs: dict[str, Any], plan: Plan, reading: Reading) -
 
 def gather(model: Any, run: Callable[[], Any], plan: Plan, reading: Reading) -> tuple[Any, Found]:
     """`run` must pass the plan's `stock_keywords` to the model."""
-    shared = {
-        want.key: Channel(want.wanted, reading.view(want), want.is_registered)
-        for want in plan
-        if want.route == "channel"
-    }
+    shared = {want.key: reading.channel(want) for want in plan if want.route == "channel"}
     if any(want.route != "channel" and want.point == "attentions" for want in plan):
         shared[PASSED_BY_HAND] = Channel(None, None, True)
     # A call made from inside another, by a hook for instance, must not add to the outer call's channels.
@@ -77,7 +81,7 @@ def gather(model: Any, run: Callable[[], Any], plan: Plan, reading: Reading) -> 
     outer = collector.open
     collector.open = Open({}, {}, shared, reading.changes, reading.slot) if shared or reading.changes else None
     try:
-        outputs = run()
+        outputs = run() if reading.early_stop is None else reading.early_stop.run(run)
     finally:
         collector.open = outer
 

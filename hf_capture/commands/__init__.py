@@ -2,6 +2,7 @@
 
 from .doctor import doctor
 from .generate import generate
+from .harvest import harvest
 from .listing import points, show
 
-COMMANDS = {"doctor": doctor, "generate": generate, "points": points, "show": show}
+COMMANDS = {"doctor": doctor, "generate": generate, "harvest": harvest, "points": points, "show": show}

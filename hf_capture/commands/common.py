@@ -1,12 +1,15 @@
-"""Loading and printing, as every command does them."""
+"""Loading, selecting and printing, as every command does them."""
 
 import sys
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from ..capture.keywords import STANDARD_POINTS, STATE_POINTS
+from ..capture.select import Select
 from ..model.loading import CaptureModel
 
 
@@ -14,23 +17,42 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def load_config(name: str) -> Any:
+def load_config(name: str, revision: str | None = None) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        return transformers.AutoConfig.from_pretrained(name)
+        return transformers.AutoConfig.from_pretrained(name, revision=revision or "main")
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise OSError(f"Cannot load {name!r}. Give a model's name on the Hub, or its folder. {cause}") from error
 
 
-def load_model(name: str, dtype: str, device: str | None) -> Any:
+def load_model(name: str, dtype: str, device: str | None, revision: str | None = None) -> Any:
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if place.type == "cuda" and not torch.cuda.is_available():
         raise ValueError("torch sees no CUDA device. Use --device cpu.")
-    load_config(name)
+    load_config(name, revision)
     progress(f"Loading {name}")
-    return CaptureModel.from_pretrained(name, dtype=dtype).to(place)
+    return CaptureModel.from_pretrained(name, dtype=dtype, revision=revision or "main").to(place)
+
+
+def selection_from(args: Namespace) -> dict[str, Select]:
+    def joined(lists: list[list[int]] | None) -> list[int] | None:
+        return [index for one in lists for index in one] if lists else None
+
+    named = {point: getattr(args, point) for point in STANDARD_POINTS if getattr(args, point) is not None}
+    named = (named | dict.fromkeys(args.capture or ())) or {"attentions": None}
+    with_heads = [name for name in named if name in ("attentions", *STATE_POINTS)]
+    if args.heads and not with_heads:
+        raise ValueError("--heads selects in attentions, queries, keys or values, and none is asked for.")
+    return {
+        name: Select(
+            layers=joined(layers or args.layers),
+            heads=joined(args.heads) if name in with_heads else None,
+            tokens=args.tokens,
+        )
+        for name, layers in named.items()
+    }
 
 
 def require_separate_files(*paths: str | None) -> None:

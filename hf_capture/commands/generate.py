@@ -8,10 +8,8 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 from transformers.generation import BaseStreamer
 
-from ..capture.keywords import STANDARD_POINTS, STATE_POINTS
-from ..capture.select import Select
 from ..trace.storage import require_writable
-from .common import load_model, printable, progress, require_separate_files
+from .common import load_model, printable, progress, require_separate_files, selection_from
 
 
 class _Counting(BaseStreamer):
@@ -27,7 +25,7 @@ class _Counting(BaseStreamer):
 
 
 def generate(args: Namespace) -> int:
-    selection = _selection(args)
+    selection = selection_from(args)
     if args.html and "attentions" not in selection:
         raise ValueError("--html draws attention weights. Add --attentions.")
     require_separate_files(args.out, args.html)
@@ -66,22 +64,3 @@ def _inputs(tokenizer: Any, text: str, args: Namespace) -> Any:
     turns = (("system", args.system), ("user", text))
     chat = [{"role": role, "content": content} for role, content in turns if content is not None]
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-
-
-def _selection(args: Namespace) -> dict[str, Select]:
-    def joined(lists: list[list[int]] | None) -> list[int] | None:
-        return [index for one in lists for index in one] if lists else None
-
-    named = {point: getattr(args, point) for point in STANDARD_POINTS if getattr(args, point) is not None}
-    named = (named | dict.fromkeys(args.capture or ())) or {"attentions": None}
-    with_heads = [name for name in named if name in ("attentions", *STATE_POINTS)]
-    if args.heads and not with_heads:
-        raise ValueError("--heads selects in attentions, queries, keys or values, and none is asked for.")
-    return {
-        name: Select(
-            layers=joined(layers or args.layers),
-            heads=joined(args.heads) if name in with_heads else None,
-            tokens=args.tokens,
-        )
-        for name, layers in named.items()
-    }

@@ -2,10 +2,13 @@
 
 from argparse import Namespace
 from collections import defaultdict
+from pathlib import Path
 
 import torch
 
 from ..capture.paths import modules_by_path, named_points, pattern_of
+from ..harvesting.manifest import NAME
+from ..harvesting.reading import open_harvest
 from ..model.loading import CaptureModel
 from ..trace.trace import Trace, in_words
 from .common import load_config, printable, progress, require_separate_files
@@ -37,6 +40,11 @@ def points(args: Namespace) -> int:
 
 
 def show(args: Namespace) -> int:
+    if Path(args.file, NAME).is_file():
+        if args.html:
+            raise ValueError("--html draws a trace. For a harvest, call open_harvest(DIR)[index].to_html(FILE).")
+        print(printable(repr(open_harvest(args.file, verify=True))))
+        return 0
     require_separate_files(args.file, args.html)
     trace = Trace.load(args.file)
     print(printable(repr(trace)))

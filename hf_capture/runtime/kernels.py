@@ -5,7 +5,7 @@ torch's default takes several times as long as a rival on some processors, and i
 
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
@@ -49,6 +49,13 @@ KERNELS: dict[str, Kernel] = {
 }
 
 
+def operands_of(function: Any, args: Sequence[Any]) -> tuple[Any, Any, Any]:
+    """The rows, the weight and the bias of `linear` or `addmm`, as `linear` takes them."""
+    if function is torch.addmm:
+        return args[1], args[2].t(), args[0]
+    return args[0], args[1], args[2] if len(args) > 2 else None
+
+
 def is_plain_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Autocast, quantized weights and other devices have rules of their own for `linear`."""
     return (
@@ -87,7 +94,7 @@ def fastest_linears(model: Any) -> AbstractContextManager[Any]:
 class _FastestLinears(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (function is nn.functional.linear or function is torch.addmm) and not kwargs and _may_choose(args):
-            rows, weight, bias = (*args, None)[:3] if function is not torch.addmm else (args[1], args[2].t(), args[0])
+            rows, weight, bias = operands_of(function, args)
             if is_plain_product(rows, weight, bias) and rows.shape[-1] == weight.shape[1]:
                 kernel = kernel_for(rows.shape[:-1].numel(), weight)
                 if kernel is not KERNELS["default"]:

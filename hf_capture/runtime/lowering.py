@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..compat.compiler import example_value, size_hint
-from .kernels import KERNELS, is_plain_product, kernel_for
+from .kernels import KERNELS, is_plain_product, kernel_for, operands_of
 
 # A core fetches from several distant addresses faster than from one, and Inductor reads equal slabs in one loop.
 SLABS = 4
@@ -27,11 +27,11 @@ Formula = Callable[..., Any]
 def rewrite(module: fx.GraphModule, formula_for: Callable[[fx.Node], Formula | None]) -> None:
     """Replace each node that has a formula with the operations that the formula makes of its arguments."""
     graph = module.graph
-    tracer = fx.proxy.GraphAppendingTracer(graph)
+    tracer: Any = fx.proxy.GraphAppendingTracer(graph)
     for node in list(graph.nodes):
         if (formula := formula_for(node)) is not None:
             with graph.inserting_before(node):
-                result = tracer.create_arg(formula(*fx.node.map_arg(node.args, lambda one: fx.Proxy(one, tracer))))
+                result = tracer.create_arg(formula(*fx.node.map_arg(node.args, tracer.proxy)))
             # Of several results, each is read by a `getitem`.
             parts = {user: result[user.args[1]] for user in node.users} if isinstance(result, tuple) else {node: result}
             for old, new in parts.items():
@@ -48,9 +48,7 @@ def rewrite(module: fx.GraphModule, formula_for: Callable[[fx.Node], Formula | N
 def product_formula(node: fx.Node) -> Formula | None:
     if node.target not in (nn.functional.linear, torch.addmm) or node.kwargs:
         return None
-    is_addmm = node.target is torch.addmm
-    given = [*map(example_value, node.args), None]
-    rows, weight, bias = (given[1], given[2].t(), given[0]) if is_addmm else given[:3]
+    rows, weight, bias = operands_of(node.target, list(map(example_value, node.args)))
     if not is_plain_product(rows, weight, bias) or example_value(node).dtype != weight.dtype:
         return None
     if not all(isinstance(size, int) for size in weight.shape):
@@ -67,9 +65,7 @@ def product_formula(node: fx.Node) -> Formula | None:
         kernel = kernel_for(1, weight)
     if kernel is KERNELS["default"]:
         return None
-    if is_addmm:
-        return lambda bias, rows, weight: kernel(rows, weight.t(), bias)
-    return lambda rows, weight, bias=None: kernel(rows, weight, bias)
+    return lambda *args: kernel(*operands_of(node.target, args))
 
 
 def _along_rows(example: Tensor, row: Any, weight: Any, bias: Any) -> Any:

@@ -56,3 +56,8 @@ def test_activation_patching(lines_of, tmp_path):
     # The answer starts at the repeated name, and ends at the last token.
     assert "' John'@9" in lines[7] and lines[-2].endswith("' to'@13 100%")
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_linear_probe(lines_of):
+    [accuracy] = lines_of("examples/linear_probe.py")
+    assert int(accuracy.split()[-1].rstrip("%")) >= 85

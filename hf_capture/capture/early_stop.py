@@ -1,0 +1,72 @@
+"""Ending a forward pass once everything that it was asked for has arrived."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers.utils import ModelOutput
+
+from .collector import Channel
+from .plan import Plan, Want
+from .views import View
+
+# A private keyword of `forward`. The output then holds the captured tensors, and may hold nothing else.
+STOP_EARLY = "_capture_stops_early"
+
+
+class _AllArrived(Exception):
+    pass
+
+
+class EarlyStop:
+    """A stopped pass cannot notice a point that fires too often, so callers first compare one with a whole pass."""
+
+    def __init__(self) -> None:
+        self._channels: list[_CountingChannel] = []
+        self._is_running = self.has_stopped = False
+
+    @staticmethod
+    def can_serve(plan: Plan) -> bool:
+        return bool(plan) and all(want.route == "channel" for want in plan)
+
+    def channel(self, want: Want, view: View) -> Channel:
+        self._channels.append(_CountingChannel(want, view, self))
+        return self._channels[-1]
+
+    def run(self, forward: Callable[[], Any]) -> Any:
+        self._is_running = True
+        try:
+            return forward()
+        except _AllArrived:
+            self.has_stopped = True
+            return ModelOutput()
+        finally:
+            # They refer back to this object, and hold tensors that should not wait for the garbage collector.
+            self._is_running, self._channels = False, []
+
+    def check(self) -> None:
+        if self._is_running and all(channel.has_all() for channel in self._channels):
+            raise _AllArrived
+
+
+class _CountingChannel(Channel):
+    def __init__(self, want: Want, view: View, stop: EarlyStop) -> None:
+        super().__init__(want.wanted, view, want.is_registered)
+        wanted = want.wanted or (True,) * len(want.series.layers or (0,))
+        self._stop, self._to_come = stop, len(wanted) - wanted[::-1].index(True)
+        self._awaits_final_norm = want.point == "hidden_states" and wanted[-1]
+
+    def has_all(self) -> bool:
+        return self._to_come <= 0 and not self._awaits_final_norm and not self.has_gap
+
+    def add(self, value: Any) -> None:
+        super().add(value)
+        self._to_come -= 1
+        self._stop.check()
+
+    def replace_last(self, value: Any) -> None:
+        super().replace_last(value)
+        self._awaits_final_norm = False
+        self._stop.check()
+
+    def is_complete(self) -> bool:
+        return self._stop.has_stopped or super().is_complete()

@@ -1,0 +1,1 @@
+"""Activations of a whole dataset, written to shards and read back."""

@@ -1,0 +1,118 @@
+"""Making the shards that a folder lacks."""
+
+import shutil
+import sys
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..compat.memory import size_in_words
+from ..trace.trace import Trace
+from .corpus import Corpus
+from .folder import is_whole
+from .manifest import Manifest
+from .passes import Passes
+from .planning import batches
+from .processes import Processes
+from .shards import ShardWriter
+
+# The model waits while this many batches do, so that a slow disk cannot fill the memory.
+MOST_WAITING = 3
+
+
+@dataclass
+class Job:
+    folder: Path
+    manifest: Manifest
+    corpus: Corpus
+    passes: Passes
+    processes: Processes
+    batch_tokens: int
+    shows_progress: bool
+
+    def run(self) -> None:
+        processes, manifest = self.processes, self.manifest
+        to_check = processes.share(range(manifest.shard_count))
+        lacking = processes.together(lambda: [one for one in to_check if not is_whole(self.folder, manifest, one)])
+        remaining = sorted(shard for part in lacking for shard in part)
+        processes.on_main(lambda: self._announce(remaining))
+        if remaining:
+            processes.on_main(lambda: self._mark(finished=False))
+            processes.together(lambda: self._make(processes.share(remaining)))
+        processes.on_main(lambda: self._mark(finished=True))
+
+    def _mark(self, *, finished: bool) -> None:
+        if self.manifest.finished != finished:
+            self.manifest.finished = finished
+            self.manifest.write(self.folder)
+
+    def _announce(self, remaining: list[int]) -> None:
+        bytes_for, count = cache(self.passes.most_bytes), self.manifest.shard_count
+        sizes = [sum(map(bytes_for, map(self.corpus.length, self.manifest.texts_of(one)))) for one in range(count)]
+        if self.shows_progress:
+            done = f" {count - len(remaining):,} are done already." if len(remaining) < count else ""
+            print(
+                f"{len(self.corpus):,} texts, {self.manifest.input['tokens']:,} tokens. Expected size on disk: "
+                f"{'at most' if self.passes.new_tokens else 'about'} {size_in_words(sum(sizes))}, "
+                f"in {count:,} shard{'s' * (count != 1)}.{done}",
+                file=sys.stderr,
+            )
+        # A shard is on the disk twice while it is put in order.
+        needed = sum(sizes[one] for one in remaining) + max(sizes) * min(self.processes.count, len(remaining))
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            warnings.warn(
+                f"The harvest may need {size_in_words(needed)} more, and {self.folder} has {size_in_words(free)} "
+                "free. If the disk fills, make room and run it again.",
+                stacklevel=2,
+            )
+
+    def _make(self, shards: Sequence[int]) -> None:
+        corpus, passes, count = self.corpus, self.passes, self.processes.count
+        total = sum(corpus.tokens_in(self.manifest.texts_of(shard)) for shard in shards)
+        title = "Harvesting" if count == 1 else f"Harvesting, first of {count} processes"
+        is_hidden = not (self.shows_progress and self.processes.is_main)
+        waiting: deque[Future[None]] = deque()
+        with ExitStack() as stack:
+            bar = stack.enter_context(tqdm(total=total, desc=title, unit="token", unit_scale=True, disable=is_hidden))
+            # After an error, leaving this waits for the shards that are already computed.
+            background = stack.enter_context(ThreadPoolExecutor(1, "hf_capture writes shards"))
+            for shard in shards:
+                writer = ShardWriter(self.folder, self.manifest, shard)
+                lengths = {index: corpus.length(index) for index in self.manifest.texts_of(shard)}
+                adding: list[Future[None]] = []
+                try:
+                    for batch in batches(
+                        lengths, self.batch_tokens, passes.most_bytes, passes.new_tokens, may_pad=passes.may_pad
+                    ):
+                        rows = passes.rows([corpus.ids(index) for index in batch])
+                        adding.append(background.submit(_add, writer, batch, rows))
+                        waiting.append(adding[-1])
+                        bar.update(sum(lengths[index] for index in batch))
+                        while len(waiting) > MOST_WAITING:
+                            waiting.popleft().result()
+                    waiting.append(background.submit(_finish, writer, adding))
+                finally:
+                    background.submit(writer.close)
+                while len(waiting) > MOST_WAITING:
+                    waiting.popleft().result()
+            for one in waiting:
+                one.result()
+
+
+def _add(writer: ShardWriter, batch: list[int], rows: list[Trace]) -> None:
+    for index, row in zip(batch, rows, strict=True):
+        writer.add(index, row)
+
+
+def _finish(writer: ShardWriter, adding: list[Future[None]]) -> None:
+    """A batch that failed must not leave its texts looking empty."""
+    for one in adding:
+        one.result()
+    writer.finish()

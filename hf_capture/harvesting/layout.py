@@ -1,0 +1,93 @@
+"""What a harvest holds for each text, and how big that is."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ..trace.entry import Entry
+
+# safetensors' names.
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+
+class Kept(NamedTuple):
+    """One tensor of every row. The manifest's `selection` is a list of these."""
+
+    member: str
+    name: str | None
+    layer: int | None
+    token_axis: int
+    side: Any
+    key_side: Any
+    heads: list[int] | None
+    tokens: Any  # a word, or a slice's start, stop and step
+    dtype: str
+    shape: list[int]  # of an empty text's tensor
+    is_reduced: bool
+
+    @classmethod
+    def of(cls, entry: Entry, tokens: str | slice, is_reduced: bool) -> "Kept":
+        if entry.positions is None:
+            raise ValueError(f"{entry.label} does not give a value for each token, so it cannot be harvested.")
+        if entry.tensor.dtype not in DTYPES:
+            raise ValueError(f"{entry.label} is {entry.tensor.dtype}, which a shard cannot hold. Select another dtype.")
+        shape = list(entry.tensor.shape)
+        for axis in (entry.token_axis - 1, *([-1] if entry.key_side else [])):
+            shape[axis] = 0
+        return cls(
+            *entry[:3],
+            entry.token_axis,
+            entry.side,
+            entry.key_side,
+            None if entry.heads is None else list(entry.heads),
+            [tokens.start, tokens.stop, tokens.step] if isinstance(tokens, slice) else tokens,
+            str(entry.tensor.dtype).removeprefix("torch."),
+            shape,
+            is_reduced,
+        )
+
+    @property
+    def label(self) -> str:
+        return "/".join(str(part) for part in self[:3] if part is not None)
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=getattr(torch, self.dtype))
+
+    def entry(self, tensor: torch.Tensor, positions: torch.Tensor) -> Entry:
+        heads = None if self.heads is None else tuple(self.heads)
+        return Entry(*self[:3], tensor, positions, self.token_axis, self.side, self.key_side, heads)
+
+    def most_bytes(self, lengths: dict[str, int], prompt: int) -> int:
+        """`lengths` has the tokens that each side reads, of which the decoder's first are its `prompt`."""
+        read = lengths[self.side]
+        if isinstance(self.tokens, list):
+            count = len(range(read)[slice(*self.tokens)])
+        else:
+            count = {"all": read, "prompt": prompt, "generated": read - prompt}.get(self.tokens, 1)
+        values = count * math.prod(filter(None, self.shape)) * lengths.get(self.key_side, 1)
+        return values * getattr(torch, self.dtype).itemsize
+
+
+def token_names(selection: list[Kept]) -> list[str]:
+    has_encoder = any("encoder" in (kept.side, kept.key_side) for kept in selection)
+    return ["token_ids", *["encoder_token_ids"] * has_encoder]
+
+
+def raw_bytes(tensor: torch.Tensor) -> Any:
+    # A lone value counts as contiguous whatever its stride.
+    flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return memoryview(flat.view(torch.uint8).numpy())

@@ -1,0 +1,58 @@
+"""Dividing the texts into shards, and a shard into batches. Neither depends on the number of processes."""
+
+import re
+from collections.abc import Callable, Iterator
+
+from .corpus import Corpus
+
+# Whatever its size, a shard ends here, which bounds the work that a crash can lose and the writer's bookkeeping.
+MOST_SHARD_TOKENS = 2**21
+MOST_SHARD_TENSORS = 2**17
+MOST_BATCH_BYTES = 2**28
+# A text that is shorter than this share of its batch's longest starts a new batch, unless the batch is still small.
+LEAST_FILL = 0.8
+
+
+def size_in_bytes(size: int | str) -> int:
+    """
+    >>> size_in_bytes("500MB"), size_in_bytes("1.5 GiB"), size_in_bytes(2000)
+    (500000000, 1610612736, 2000)
+    """
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    count = match and float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+    if not count or count < 1:
+        raise ValueError(f"shard_size takes a size such as 500MB or 2GiB, not {size!r}.")
+    return int(count)
+
+
+def shard_starts(
+    corpus: Corpus, bytes_for: Callable[[int], int], size: int, tensors: int, new_tokens: int
+) -> list[int]:
+    """The index of each shard's first text. One text is never split, so its shard may pass the size."""
+    starts, held, tokens = [0], 0, 0
+    for index in range(len(corpus)):
+        added, count = bytes_for(corpus.length(index)), index - starts[-1]
+        if count and (held + added > size or tokens >= MOST_SHARD_TOKENS or count * tensors >= MOST_SHARD_TENSORS):
+            starts.append(index)
+            held = tokens = 0
+        held, tokens = held + added, tokens + corpus.length(index) + new_tokens
+    return starts
+
+
+def batches(
+    lengths: dict[int, int], budget: int, bytes_for: Callable[[int], int], new_tokens: int, *, may_pad: bool
+) -> Iterator[list[int]]:
+    """Longest first, so that a lack of memory shows at once. `budget` counts padding and new tokens too."""
+    batch: list[int] = []
+    for index in sorted(filter(lengths.__getitem__, lengths), key=lambda index: -lengths[index]):
+        if batch:
+            longest = lengths[batch[0]]
+            width = longest + new_tokens
+            is_full = (len(batch) + 1) * width > budget or (len(batch) + 1) * bytes_for(longest) > MOST_BATCH_BYTES
+            is_wasteful = lengths[index] + new_tokens < LEAST_FILL * width and len(batch) * width > budget / 8
+            if is_full or is_wasteful or (not may_pad and lengths[index] != longest):
+                yield batch
+                batch = []
+        batch.append(index)
+    if batch:
+        yield batch

@@ -1,0 +1,80 @@
+import csv
+
+import pytest
+
+from hf_capture.harvesting.files import TextFile
+
+TEXTS = ["café; au lait", 'she said "hi", twice', "two\n\nlines"]
+CSV = 'id,text\n1,café; au lait\n2,"she said ""hi"", twice"\n3,"two\n\nlines"\n'
+SEMICOLONS = 'id;text\n1;"café; au lait"\n2;"she said ""hi"", twice"\n3;"two\n\nlines"\n'
+TSV = 'text\tid\ncafé; au lait\t1\nshe said "hi", twice\t2\n"two\n\nlines"\t3\n'
+JSON_LINES = '{"text": "café; au lait"}\n{"id": 2, "Text": "she said \\"hi\\", twice"}\n"two\\n\\nlines"\n'
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, column=None, format=None, encoding=None):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(TextFile(tmp_path / name, column, format, encoding))
+
+    return read
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_encodings_line_ends_and_blank_lines(read, encoding, line_end):
+    def saved(content):
+        return f"\n{content} \n\n".replace("\n", line_end).encode(encoding)
+
+    for name, content in {"a.csv": CSV, "b.CSV": SEMICOLONS, "a.tsv": TSV, "a.jsonl": JSON_LINES}.items():
+        assert read(name, saved(content)) == TEXTS
+    assert read("a.txt", saved("\n\n".join(TEXTS[:2]) + "\n")) == TEXTS[:2]
+
+
+@pytest.mark.parametrize("top", ["Reviews, 2024\n\n", 'An "export\n,\n', "sep=,\n", "# the text of reviews\n"])
+def test_a_title_above_the_header(read, top):
+    assert read("a.csv", top + CSV.replace("id,text", "ID, TEXT ,")) == TEXTS
+
+
+def test_named_columns_and_formats(read):
+    assert read("a.txt", TSV.replace("text", "Body"), column="body") == TEXTS
+    assert read("a.csv", "Text,text\na,b\n,\nc,\n") == ["b", ""]
+    assert read("a.csv", 'text\n""\n\na\n') == ["", "a"]
+    assert read("a.csv", 'id, text\n1, "a, b"\n') == ["a, b"]
+    assert read("a.jsonl", '{"text": null}\n{"body": "a"}\n') == [None, "a"]
+    assert read("a.dat", 'id\ttext\n1\t"Hi," she said\n', format="raw-tsv") == ['"Hi," she said']
+    assert read("a.txt", "café".encode("cp1252"), encoding="cp1252") == ["café"]
+    assert read("a.txt", '{"text": "a"}', format="txt") == ['{"text": "a"}']
+
+
+def test_a_text_longer_than_the_csv_modules_limit(read):
+    limit = csv.field_size_limit()
+    assert read("a.csv", "text\n" + "a" * (limit + 1)) == ["a" * (limit + 1)] and csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "a\ncafé".encode("cp1252"), "line 2: this is not utf-8.*--encoding"),
+        ("a.txt", "abc".encode("utf-16")[:-1], "line 1: .*not utf-16"),
+        ("a.txt", JSON_LINES, "line 1: this looks like jsonl"),
+        ("a.txt", TSV, "line 1: this looks like tsv"),
+        ("a.xlsx", "", "format of .* is not known"),
+        ("a.jsonl", 'A title\n{"text": "a"}', "line 1: this is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n\n{"id": 1, "body": "b"}', "line 3: there is no column 'text' among 'id', 'body'"),
+        ("a.jsonl", '{"text": 5}', "line 1: a text must be a string"),
+        ("a.json", '[{"text": "a"}]', "line 1: a text must be a string"),
+        ("a.csv", "Reviews\nid,body\n1,a\n", "line 2: there is no column 'text' among 'id', 'body'"),
+        ("a.csv", "hello\nworld\n", "needs a header"),
+        ("a.csv", "Text,TEXT\na,b\n", "line 1: 2 columns"),
+        ("a.csv", "text\nid,text\n1,a\n", "line 1: either this or line 2"),
+        ("a.csv", CSV + "4,a, b\n", "line 7: this row has 3 cells"),
+        ("a.csv", "id,text\n1,two\nlines\n", "line 3: this row has 1 cells"),
+        ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2: a quoted text does not end"),
+        ("a.csv", CSV + CSV, "line 7: this repeats the header"),
+        ("a.tsv", 'id\ttext\n1\t"Hi," she said\n', "line 2: .*raw-tsv"),
+    ],
+)
+def test_what_is_ambiguous_names_its_line(read, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(name, content)
