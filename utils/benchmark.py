@@ -101,9 +101,14 @@ def measure(workload: Workload, *, with_peers: bool, short_calls: int) -> dict[s
             result |= _step_costs(workers[OURS], short_calls)
             for worker in workers.values():
                 worker.shutdown()
-            warm = {name: start(stack, name, workload, folders[name]) for name in (OURS, COMPILED)}
-            result["warm"] = {name: _first_call(warm[name].submit(timed_call, EVERYTHING).result()) for name in warm}
+            warm = [{name: _warm_call(name, workload, folders[name]) for name in (OURS, COMPILED)} for _ in range(3)]
+            result["warm"] = {name: sorted(calls[name] for calls in warm)[1] for name in warm[0]}
     return result
+
+
+def _warm_call(name: str, workload: Workload, cache_folder: str) -> tuple[float, float]:
+    with ExitStack() as stack:
+        return _first_call(start(stack, name, workload, cache_folder).submit(timed_call, EVERYTHING).result())
 
 
 def _first_call(call: Call) -> tuple[float, float]:

@@ -85,6 +85,15 @@ def encoder_text(mask: Tensor | None) -> Text:
     return Text(lasts=None if mask is None or mask.ndim != 2 else last_positions(mask))
 
 
+def is_alike_at_each_step(plan: EditPlan) -> bool:
+    """Whether every generated token gets the same terms."""
+    edits = [edit for one in plan for edit in one.edits]
+    return all(
+        isinstance(edit.tokens, str) and all(tensor.shape[1] == 1 for tensor in edit.tensors().values())
+        for edit in edits
+    )
+
+
 def step_terms(plan: EditPlan, text: Text, batch: int, tokens: int, device: torch.device) -> tuple[StepTerms, ...]:
     groups: dict[tuple[Any, ...], dict[str, tuple[Tensor, Tensor]]] = {}
     for one in plan:

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteriaList
 
-from ..capture.edit_plan import EditPlan, checked_changes, require_inputs_fit, step_terms
+from ..capture.edit_plan import (
+    EditPlan,
+    StepTerms,
+    checked_changes,
+    is_alike_at_each_step,
+    require_inputs_fit,
+    step_terms,
+)
 from ..capture.editing import Text
 from ..capture.gathering import Found, Reading, run_pass
 from ..capture.plan import Plan
@@ -69,6 +76,9 @@ class Decoding:
                 kwargs["stopping_criteria"], self.transcript.finished, listener
             )
         self._edits = tuple(one for one in edits if one.side != "encoder")
+        # Between steps, a user's code may change a vector in place.
+        self._terms_are_steady = not (runs_users_code or has_drafts) and is_alike_at_each_step(self._edits)
+        self._steady_terms: tuple[StepTerms, ...] = ()
         if self._edits:
             mask = self.transcript.prompt_mask
             most_read = mask.shape[1] + (self._config.max_length or 0) - prompt.shape[1] - 1
@@ -157,7 +167,10 @@ class Decoding:
         if not self._edits:
             return self._stepper.step(kwargs, plan, ())
         mask, text = self.transcript.prompt_mask, self._text._replace(start=read.start)
-        return self._stepper.step(kwargs, plan, step_terms(self._edits, text, len(mask), len(read), self.model.device))
+        terms = self._steady_terms or step_terms(self._edits, text, len(mask), len(read), self.model.device)
+        if self._terms_are_steady and read.start >= mask.shape[1]:
+            self._steady_terms = terms
+        return self._stepper.step(kwargs, plan, terms)
 
     def _positions_read(self, kwargs: dict[str, Any]) -> range:
         tokens = (self._names.shape_in(kwargs) or (0, 1))[1]
