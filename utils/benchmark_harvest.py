@@ -9,12 +9,17 @@ import random
 import statistics
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
+import psutil
+
 from utils.benchmark import hardware, positive
-from utils.benchmark_worker import peak_resident_mib
+from utils.benchmark_worker import MIB
 from utils.benchmark_workloads import CHECKPOINT, TEXT
 
 LAYER, STOCK_BATCH = 15, 16
@@ -25,6 +30,21 @@ def mixed_texts(count: int) -> list[str]:
     """Lengths are spread evenly from 8 to 128 words."""
     draw = random.Random(0)
     return [" ".join(draw.choices(TEXT.split(), k=draw.randint(8, 128))) for _ in range(count)]
+
+
+@contextmanager
+def sampling_memory() -> Iterator[list[float]]:
+    """The process's own record of its peak would be that of loading the model."""
+    samples: list[float] = []
+    is_done = threading.Event()
+
+    def sample() -> None:
+        while not is_done.wait(0.02):
+            samples.append(psutil.Process().memory_info().rss / MIB)
+
+    threading.Thread(target=sample, daemon=True).start()
+    yield samples
+    is_done.set()
 
 
 def timed_run(contender: str, count: int, layer: int = LAYER) -> tuple[float, float, list[list[float]]]:
@@ -38,7 +58,7 @@ def timed_run(contender: str, count: int, layer: int = LAYER) -> tuple[float, fl
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(CHECKPOINT, padding_side="right")
     texts, states = mixed_texts(count), {}
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad(), sampling_memory() as resident:
         start = time.perf_counter()
         if contender == OURS:
             rows = harvest(model, texts, folder, tokenizer=tokenizer, output_hidden_states=layer, progress=False)
@@ -49,7 +69,7 @@ def timed_run(contender: str, count: int, layer: int = LAYER) -> tuple[float, fl
                 kept = model(**inputs, output_hidden_states=True).hidden_states[layer]
                 for index, row, mask in zip(batch.tolist(), kept, inputs["attention_mask"], strict=True):
                     states[index] = row[mask.bool()]
-        seconds, peak = time.perf_counter() - start, peak_resident_mib()
+        seconds, peak = time.perf_counter() - start, max(resident)
         if contender == OURS:
             states = {index: rows[index].hidden_states[layer] for index in range(min(count, STOCK_BATCH))}
     tokens = sum(len(tokenizer.encode(text)) for text in texts)
@@ -66,7 +86,7 @@ def main() -> None:
     import torch
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=positive, default=96)
+    parser.add_argument("--texts", type=positive, default=64)
     parser.add_argument("--rounds", type=positive, default=3)
     args = parser.parse_args()
     print(f"{CHECKPOINT}, float32, hidden state {LAYER}, {args.texts} texts; {hardware('cpu')}", flush=True)

@@ -66,8 +66,9 @@ class TextFile:
             encoding = self._encoding or _encoding_of(file.peek(4096))
             try:
                 for number, line in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), 1):
-                    if _UNDECODED.search(line):
-                        raise self._problem(number, f"this is not {encoding} text. {remedy}")
+                    if found := _UNDECODED.search(line):
+                        cause = "holds a NUL, as binary files do" if found[0] == "\0" else f"is not {encoding} text"
+                        raise self._problem(number, f"this {cause}. {remedy}")
                     # Files that were joined keep a mark at each seam.
                     yield number, line.lstrip("\ufeff")
             except UnicodeError:
@@ -88,6 +89,8 @@ class TextFile:
 
     def _json_lines(self, lines: Lines) -> Iterator[str | None]:
         for number, line in lines:
+            if line.lstrip().startswith("["):
+                raise self._problem(number, "this begins a JSON array. Save it as JSON Lines, one object on each line.")
             try:
                 record = json.loads(line, strict=False)
             except (ValueError, RecursionError) as error:
@@ -174,9 +177,9 @@ def find_column(names: Sequence[Any], column: str | None) -> int:
     ]
     if len(found) > 1:
         raise ValueError(f"{len(found)} columns are called {wanted!r}. Rename all but one.")
-    if not found and not (column is None and len(names) == 1):
+    if not found:
         raise ValueError(_no_column(names, wanted))
-    return found[0] if found else 0
+    return found[0]
 
 
 def require_text(value: Any) -> str | None:

@@ -41,7 +41,7 @@ def test_named_columns_and_formats(read):
     assert read("a.csv", "Text,text\na,b\n,\nc,\n") == ["b", ""]
     assert read("a.csv", 'text\n""\n\na\n') == ["", "a"]
     assert read("a.csv", 'id, text\n1, "a, b"\n') == ["a, b"]
-    assert read("a.jsonl", '{"text": null}\n{"body": "a"}\n') == [None, "a"]
+    assert read("a.jsonl", '{"text": null}\n{"text": "a"}\n') == [None, "a"]
     assert read("a.dat", 'id\ttext\n1\t"Hi," she said\n', format="raw-tsv") == ['"Hi," she said']
     assert read("a.txt", "café".encode("cp1252"), encoding="cp1252") == ["café"]
     assert read("a.txt", '{"text": "a"}', format="txt") == ['{"text": "a"}']
@@ -63,7 +63,9 @@ def test_a_text_longer_than_the_csv_modules_limit(read):
         ("a.jsonl", 'A title\n{"text": "a"}', "line 1: this is not JSON"),
         ("a.jsonl", '{"text": "a"}\n\n{"id": 1, "body": "b"}', "line 3: there is no column 'text' among 'id', 'body'"),
         ("a.jsonl", '{"text": 5}', "line 1: a text must be a string"),
-        ("a.json", '[{"text": "a"}]', "line 1: a text must be a string"),
+        ("a.json", '[{"text": "a"}]', "line 1: this begins a JSON array"),
+        ("a.jsonl", '{"text": "a"}\n{"id": "b"}', "line 2: there is no column 'text' among 'id'"),
+        ("a.csv", "text\na\0", "line 2: this holds a NUL"),
         ("a.csv", "Reviews\nid,body\n1,a\n", "line 2: there is no column 'text' among 'id', 'body'"),
         ("a.csv", "hello\nworld\n", "needs a header"),
         ("a.csv", "Text,TEXT\na,b\n", "line 1: 2 columns"),
