@@ -19,6 +19,7 @@ from .layout import Kept
 _COMPILE_KEYWORDS = ("compile_config", "disable_compile")
 # Tokenizers with no limit give a huge number.
 _NO_LIMIT = 10**9
+_FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-3, 5e-2
 
 
 class Passes:
@@ -51,19 +52,19 @@ class Passes:
         self.selection = [self._kept(entry) for entry in self.trial._entries]
         if not new_tokens:
             self._stops_early = True
-            self._stops_early = self._is_like_trial(self.rows([short], is_trial=True)[0])
+            self._stops_early = self._is_like_trial(self.rows([short], is_trial=True)[0], _FLOAT32_TOLERANCE)
         # `reduce` would see the padded keys, and LongRoPE picks its frequencies by a batch's longest row.
         self.may_pad = (
             not any(one.is_attention and one.is_reduced for one in series)
             and "longrope" not in str(getattr(model.config.get_text_config(), "rope_parameters", ""))
-            and self._is_like_trial(self.rows([long, short], is_trial=True)[1])
+            and self._is_like_trial(self.rows([long, short], is_trial=True)[1], self.tolerance)
         )
 
     @property
     def tolerance(self) -> float:
         """Of a tensor's norm: what rounding may explain."""
         dtypes = [self._model.dtype, *(entry.tensor.dtype for entry in self.trial._entries)]
-        return 1e-3 if all(dtype.itemsize >= 4 for dtype in dtypes) else 5e-2
+        return _FLOAT32_TOLERANCE if all(dtype.itemsize >= 4 for dtype in dtypes) else _NARROW_TOLERANCE
 
     def longest_text(self, tokenizer: Any, asked: int | None) -> int | None:
         positions = setting(self._model.config.get_text_config(), "max_position_embeddings") or 0
@@ -124,10 +125,10 @@ class Passes:
 
         return Trace(map(sliced, row._entries), **row._token_tensors(), token_strings=None, is_row=True)
 
-    def _is_like_trial(self, row: Trace) -> bool:
+    def _is_like_trial(self, row: Trace, tolerance: float) -> bool:
         given, expected = ({one.label: one.tensor.double() for one in trace._entries} for trace in (row, self.trial))
         return given.keys() == expected.keys() and all(
-            given[label].shape == tensor.shape and (given[label] - tensor).norm() <= self.tolerance * tensor.norm()
+            given[label].shape == tensor.shape and (given[label] - tensor).norm() <= tolerance * tensor.norm()
             for label, tensor in expected.items()
         )
 

@@ -161,7 +161,10 @@ def _compile(options: CompileOptions, graph: fx.GraphModule, example_inputs: Seq
     settings = {"size_asserts": False, **dict(options.inductor), _CUDA_GRAPHS: False}
 
     def compile_piece(piece: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        rewrite(piece, attention_formula)
+        # Checkpointing and other higher-order operators have graphs of their own inside.
+        for part in piece.modules():
+            if isinstance(part, fx.GraphModule):
+                rewrite(part, attention_formula)
         if options.backend != "inductor":
             backend = compiler.named_backend(options.backend) if isinstance(options.backend, str) else options.backend
             return backend(piece, inputs)

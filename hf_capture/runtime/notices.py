@@ -23,7 +23,7 @@ def announce_compiling() -> None:
     if _compile_notice.acquire(blocking=False):
         # At WARNING, because logging shows nothing lower until it is configured.
         logger.warning(
-            "hf_capture: compiling the decode step, which can take a minute or two on a first call. "
+            "hf_capture: compiling the decode step, which can take half a minute or more on a first call. "
             "The result is cached for later calls, and in %s for later runs.",
             compile_cache_folder(),
         )
