@@ -101,8 +101,7 @@ def measure(workload: Workload, *, with_peers: bool, short_calls: int) -> dict[s
             result |= _step_costs(workers[OURS], short_calls)
             for worker in workers.values():
                 worker.shutdown()
-            warm = [{name: _warm_call(name, workload, folders[name]) for name in (OURS, COMPILED)} for _ in range(3)]
-            result["warm"] = {name: sorted(calls[name] for calls in warm)[1] for name in warm[0]}
+            result["warm"] = {name: _warm_call(name, workload, folders[name]) for name in (OURS, COMPILED)}
     return result
 
 
