@@ -206,7 +206,7 @@ def _encoding_of(start: bytes) -> str:
         return marked
     # Without a mark, UTF-16 shows in the zero half of each ASCII character.
     even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) / 8, 4 * min(even, odd)):
+    if max(even, odd) > max(1, len(start) / 8, 4 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
 

@@ -90,4 +90,4 @@ def token_names(selection: list[Kept]) -> list[str]:
 def raw_bytes(tensor: torch.Tensor) -> Any:
     # A lone value counts as contiguous whatever its stride.
     flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
-    return memoryview(flat.view(torch.uint8).numpy())
+    return flat.view(torch.uint8).numpy().data

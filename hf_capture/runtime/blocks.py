@@ -38,7 +38,7 @@ class _Piece:
         return (
             tuple(fakes.describe(example_value(node), as_contiguous=node in copied) for node in self.inputs),
             tuple(
-                (node.op, node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda one: {0: numbers[one]})))
+                (node.op, node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda one: {"node": numbers[one]})))
                 for node in self.nodes
             ),
             tuple(numbers[node] for node in self.outputs),
@@ -59,7 +59,8 @@ class _Piece:
         )
 
     def compile(self, root: fx.GraphModule, copied: set[fx.Node], backend: Backend) -> Callable[..., Any]:
-        graph, made = fx.Graph(), {}
+        graph = fx.Graph()
+        made: dict[fx.Node, fx.Node] = {}
         examples = [fakes.fresh(example_value(node), as_contiguous=node in copied) for node in self.inputs]
         # Names are part of the compile cache's key, and Dynamo's depend on the rest of the graph.
         for node in self.inputs:
