@@ -38,7 +38,11 @@ class _Piece:
         return (
             tuple(fakes.describe(example_value(node), as_contiguous=node in copied) for node in self.inputs),
             tuple(
-                (node.op, node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda one: {"node": numbers[one]})))
+                (
+                    node.op,
+                    node.target,
+                    repr(fx.node.map_arg((node.args, node.kwargs), lambda one: {"node": numbers[one]})),
+                )
                 for node in self.nodes
             ),
             tuple(numbers[node] for node in self.outputs),
