@@ -10,7 +10,7 @@ from typing import IO, Any
 from .files import TextFile, find_column, require_text
 
 # Texts go to the tokenizer in groups of about this many characters.
-_GROUP_CHARACTERS = 2**18
+_GROUP_CHARACTERS = 2**15
 
 
 def as_texts(texts: Any, column: str | None, format: str | None, encoding: str | None) -> Iterable[str | None]:
