@@ -12,7 +12,17 @@ from ..harvesting.planning import size_in_bytes
 from ..harvesting.processes import Processes
 from .common import load_model, printable, selection_from
 
-_PASSED_ON = ("column", "format", "encoding", "max_length", "too_long", "max_new_tokens", "shard_size", "batch_tokens")
+_PASSED_ON = (
+    "revision",
+    "column",
+    "format",
+    "encoding",
+    "max_length",
+    "too_long",
+    "max_new_tokens",
+    "shard_size",
+    "batch_tokens",
+)
 
 
 def harvest(args: Namespace) -> int:
@@ -27,7 +37,7 @@ def harvest(args: Namespace) -> int:
     processes = Processes(on_cpu=args.device == "cpu")
     is_own = processes.device is not None and args.device in (None, processes.device.type)
     model = load_model(args.model, args.dtype, str(processes.device) if is_own else args.device, args.revision)
-    options = {name: getattr(args, name) for name in (*_PASSED_ON, "revision")}
+    options = {name: getattr(args, name) for name in _PASSED_ON}
     result = run_harvest(model, args.input, args.out, **options, capture=selection, disable_compile=args.no_compile)
     if processes.is_main:
         print(printable(repr(result)))

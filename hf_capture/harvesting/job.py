@@ -95,15 +95,17 @@ class Job:
                         adding.append(background.submit(_add, writer, batch, rows))
                         waiting.append(adding[-1])
                         bar.update(sum(lengths[index] for index in batch))
-                        while len(waiting) > MOST_WAITING:
-                            waiting.popleft().result()
+                        _wait(waiting, leaving=MOST_WAITING)
                     waiting.append(background.submit(_finish, writer, adding))
                 finally:
                     background.submit(writer.close)
-                while len(waiting) > MOST_WAITING:
-                    waiting.popleft().result()
-            for one in waiting:
-                one.result()
+                _wait(waiting, leaving=MOST_WAITING)
+            _wait(waiting, leaving=0)
+
+
+def _wait(waiting: deque[Future[None]], *, leaving: int) -> None:
+    while len(waiting) > leaving:
+        waiting.popleft().result()
 
 
 def _add(writer: ShardWriter, batch: list[int], rows: list[Trace]) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..trace.entry import Entry
+from ..trace.entry import Entry, label_of
 
 # safetensors' names.
 DTYPES = {
@@ -62,7 +62,7 @@ class Kept(NamedTuple):
 
     @property
     def label(self) -> str:
-        return "/".join(str(part) for part in self[:3] if part is not None)
+        return label_of(self.member, self.name, self.layer)
 
     def empty(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=getattr(torch, self.dtype))

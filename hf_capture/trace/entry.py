@@ -9,6 +9,11 @@ from .source import Side
 TOKEN_TENSORS = ("token_ids", "mask", "encoder_token_ids", "encoder_mask")
 
 
+def label_of(member: str, name: str | None, layer: int | None) -> str:
+    """A tensor's name in a trace's file and in a harvest's shards."""
+    return "/".join(str(part) for part in (member, name, layer) if part is not None)
+
+
 class Entry(NamedTuple):
     member: str
     name: str | None  # under `captured`: the module path or the named point
@@ -22,7 +27,7 @@ class Entry(NamedTuple):
 
     @property
     def label(self) -> str:
-        return "/".join(str(part) for part in (self.member, self.name, self.layer) if part is not None)
+        return label_of(self.member, self.name, self.layer)
 
     def row(self, index: int, masks: dict[str, Tensor | None]) -> "Entry":
         """Without the batch axis and the padding. `masks` are that row's."""
