@@ -8,24 +8,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .capture.edits import Ablate, Patch, Steer
-    from .capture.registry import register_points
-    from .capture.select import Select
+    from .compiler.notices import FallbackError, FallbackWarning
+    from .compiler.report import CompileReport
+    from .compiler.scalars import dynamic_scalars
+    from .compiler.watching import watch_compile
     from .generation.streaming import Step
     from .harvesting.harvest import harvest
     from .harvesting.reading import Harvest, open_harvest
     from .model.loading import CaptureModel
     from .model.mixin import CaptureMixin
-    from .runtime.graphs import graphed
-    from .runtime.notices import FallbackError, FallbackWarning
-    from .runtime.report import CompileReport
-    from .runtime.scalars import dynamic_scalars
-    from .runtime.watching import watch_compile
+    from .points.registry import register_points
+    from .replay.graphed import graphed
+    from .request.edits import Ablate, Apply, Patch, Steer
+    from .request.select import Select
     from .trace.trace import Trace
 
 __version__ = "0.1.0"
 __all__ = [
     "Ablate",
+    "Apply",
     "CaptureMixin",
     "CaptureModel",
     "CompileReport",
@@ -46,24 +47,25 @@ __all__ = [
 ]
 
 _MODULE_OF = {
-    "Ablate": ".capture.edits",
+    "Ablate": ".request.edits",
+    "Apply": ".request.edits",
     "CaptureMixin": ".model.mixin",
     "CaptureModel": ".model.loading",
-    "CompileReport": ".runtime.report",
-    "FallbackError": ".runtime.notices",
-    "FallbackWarning": ".runtime.notices",
+    "CompileReport": ".compiler.report",
+    "FallbackError": ".compiler.notices",
+    "FallbackWarning": ".compiler.notices",
     "Harvest": ".harvesting.reading",
-    "Patch": ".capture.edits",
-    "Select": ".capture.select",
-    "Steer": ".capture.edits",
+    "Patch": ".request.edits",
+    "Select": ".request.select",
+    "Steer": ".request.edits",
     "Step": ".generation.streaming",
     "Trace": ".trace.trace",
-    "dynamic_scalars": ".runtime.scalars",
-    "graphed": ".runtime.graphs",
+    "dynamic_scalars": ".compiler.scalars",
+    "graphed": ".replay.graphed",
     "harvest": ".harvesting.harvest",
     "open_harvest": ".harvesting.reading",
-    "register_points": ".capture.registry",
-    "watch_compile": ".runtime.watching",
+    "register_points": ".points.registry",
+    "watch_compile": ".compiler.watching",
 }
 
 

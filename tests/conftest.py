@@ -7,3 +7,14 @@ pytest.register_assert_rewrite("tests.helpers")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def tape(monkeypatch):
+    """Gives the CPU a stand-in for CUDA graphs."""
+    from hf_capture.replay import cuda
+    from tests.helpers.tape import TapeRecorder
+
+    recorder = TapeRecorder()
+    monkeypatch.setattr(cuda, "recorder_for", lambda device: recorder)
+    return recorder

@@ -23,17 +23,24 @@ PACKAGE = "hf_capture/"
 # These reach every model through subclasses and registries, whether or not a test imports them.
 CORE_FILES = (
     "hf_capture/__init__.py",
+    "hf_capture/cache/*.py",
     "hf_capture/capture/*.py",
     "hf_capture/compat/*.py",
+    "hf_capture/compiler/*.py",
+    "hf_capture/cpu/*",
     "hf_capture/generation/*.py",
     "hf_capture/model/*.py",
-    "hf_capture/runtime/*",
+    "hf_capture/points/*.py",
+    "hf_capture/replay/*.py",
+    "hf_capture/request/*.py",
     "hf_capture/trace/__init__.py",
     "hf_capture/trace/assembling.py",
+    "hf_capture/trace/casting.py",
     "hf_capture/trace/entry.py",
     "hf_capture/trace/joining.py",
     "hf_capture/trace/outputs.py",
     "hf_capture/trace/source.py",
+    "hf_capture/trace/tokens.py",
     "hf_capture/trace/trace.py",
 )
 # These reach only the tests that import them, directly or not.

@@ -1,1 +1,1 @@
-"""Collecting tensors from one forward pass."""
+"""One forward pass: collecting values, applying edits and forming attention weights."""

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..compat.decorators import with_own_code
-from ..runtime.compiling import is_for_our_backend
-from ..runtime.one_query import attend_one_query
-from .collector import Channel, Open, current_collector
-from .editing import heads_key
-from .keywords import STATE_POINTS
+from ..cpu.one_query import attend_one_query
+from ..points.point import STATE_POINTS
+from .collector import Collector
+from .context import this_thread
 from .weights import Scoring, all_weights, blockwise_weights, grouped_matmul, selected_weights, through_selection
 
 SDPA = "hf_capture_sdpa"
@@ -39,10 +38,9 @@ class ConfigView:
     def _attn_implementation(self) -> str | None:
         name = self.viewed._attn_implementation
         if name == "eager":
-            opened = current_collector().open
-            wants_states = opened is not None and (
-                any(point in opened.routed for point in STATE_POINTS)
-                or any(change.target.heads is not None for change in opened.changes.values())
+            collector = this_thread().collector
+            wants_states = collector is not None and (
+                bool(collector.shared.changes) or any(collector.takes(point) for point in STATE_POINTS)
             )
             return EAGER if wants_states or self.may_turn_eager else name
         return SDPA if name == "sdpa" else name
@@ -64,13 +62,12 @@ def _reporting(attention: Callable[..., Any]) -> Callable[..., Any]:
 
     def reporting(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         output, weights = attention(module, query, key, value, *args, **kwargs)
-        opened = current_collector().open
-        if opened is None:
+        collector = this_thread().collector
+        if collector is None:
             return output, weights
-        if opened.changes and (name := heads_key(getattr(module, "_capture_path", None))) in opened.changes:
-            output = opened.changes[name].apply(output)
+        output = collector.edit(module, "head_outputs", output)
         if "attentions" in module._capture_site.weight_points:
-            output = _report_states(opened, query, key, value, output)
+            output = _report_states(collector, query, key, value, output)
         return output, weights
 
     return with_own_code(reporting)
@@ -86,7 +83,7 @@ def attend(
     scaling: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    site, opened = module._capture_site, current_collector().open
+    site, collector = module._capture_site, this_thread().collector
     kwargs.pop("output_attentions", None)
     kwargs.update(dropout=dropout, scaling=scaling)
     scoring = _scoring(module, query, key, attention_mask, kwargs)
@@ -95,16 +92,16 @@ def attend(
     if any(kwargs.get(name) is not None for name in site.eager_keywords):
         return site.eager_attention(module, query, key, value, _additive(scoring), **kwargs)
 
-    wanting = _wanting(opened, site.weight_points)
+    wanting = [] if collector is None else collector.wanting(site.weight_points)
     view = wanting[0].view if len(wanting) == 1 else None
-    is_one_query = query.shape[2] == 1
-    # For one query on a CPU, two small products beat the fused kernel, whether or not the weights are wanted.
-    is_unfused = is_one_query and query.device.type == "cpu"
+    # For one query, two small products beat the fused kernel. They also make the output the same whether or not the
+    # weights are wanted.
+    is_unfused = query.shape[2] == 1
     # Gradients must flow through the weights that are returned, and dropout must be the same in both.
     has_gradient = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (query, key, scoring.bias, attention_mask)
     )
-    if is_unfused and not has_gradient and dropout == 0 and _may_use_operator():
+    if is_unfused and not has_gradient and dropout == 0 and _may_use_operator(collector, query):
         output, weights = attend_one_query(query, key, value, attention_mask, scoring.bias, scoring.scale)
         return output, weights if wanting else None
     if is_unfused or (wanting and (has_gradient or dropout > 0)):
@@ -121,8 +118,6 @@ def attend(
         wanting[0].prepared = selected_weights(scoring, view)
     elif wanting:
         returned = blockwise_weights(scoring)
-    if is_one_query and scoring.bias is None and (attention_mask is None or attention_mask.shape[1] == 1):
-        return fused_one_query(query, key, value, attention_mask, dropout, scaling), returned
     return _stock_attention["sdpa"](module, query, key, value, attention_mask, **kwargs)[0], returned
 
 
@@ -136,41 +131,26 @@ def attend_eagerly(
     return module._capture_site.eager_attention(module, query, key, value, attention_mask, *args, **kwargs)
 
 
-def fused_one_query(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scaling: float | None
-) -> Tensor:
-    """Heads that share keys become extra queries. Stock copies the whole cache for each such head when compiled."""
-    batch, heads, _, width = query.shape
-    grouped = query.reshape(batch, key.shape[1], heads // key.shape[1], width)
-    output = nn.functional.scaled_dot_product_attention(grouped, key, value, mask, dropout, scale=scaling)
-    return output.reshape(output.shape[0], 1, heads, value.shape[-1])
+def _may_use_operator(collector: Collector | None, query: Tensor) -> bool:
+    is_traced = torch.compiler.is_dynamo_compiling() and collector is not None and collector.is_for_our_backend
+    return is_traced and query.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
 
 
-def _may_use_operator() -> bool:
-    return torch.compiler.is_dynamo_compiling() and is_for_our_backend() and not torch.is_autocast_enabled("cpu")
-
-
-def _wanting(opened: Open | None, points: tuple[str, ...]) -> list[Channel]:
-    if opened is None:
-        return []
-    return [channel for point in points for channel in opened.receivers(point) if channel.wants_next()]
-
-
-def _report_states(opened: Open, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> Tensor:
+def _report_states(collector: Collector, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> Tensor:
+    slot = collector.shared.slot
     for point, states in zip(STATE_POINTS, (query, key, value, output), strict=True):
-        if point not in opened.routed:
+        if not collector.takes(point):
             continue
-        channel = opened.routed[point]
-        if not channel.wants_next():
-            channel.add(None)
+        if not collector.wanting((point,)):
+            collector.record(point, None)
         elif point == "head_outputs":
-            channel.add(output)
+            collector.record(point, output)
             # The model goes on from a copy, in case it changes this in place.
             output = output.clone()
-        elif opened.slot is None or point == "queries":
-            channel.add(states[:, :, -query.shape[2] :].transpose(1, 2).clone())
+        elif slot is None or point == "queries":
+            collector.record(point, states[:, :, -query.shape[2] :].transpose(1, 2).clone())
         else:
-            channel.add(states.index_select(2, opened.slot.reshape(1)).transpose(1, 2))
+            collector.record(point, states.index_select(2, slot.reshape(1)).transpose(1, 2))
     return output
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from ..compat.modules import CHECKPOINT_FUNCTION
-from .collector import current_collector
+from .context import this_thread
 
 
 def _checkpoint(stock_checkpoint: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    opened = current_collector().open
+    opened = this_thread().collector
     if opened is None:
         return stock_checkpoint(function, *args, **kwargs)
     # A compiled checkpoint may have no side effects, and capturing is one.
@@ -20,7 +20,7 @@ def _checkpoint(stock_checkpoint: Callable[..., Any], function: Callable[..., An
 
 @torch.compiler.disable
 def _checkpoint_capturing(stock_checkpoint: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    opened = current_collector().open
+    opened = this_thread().collector
     assert opened is not None
     at_start, has_run = opened.fork(), False
 
@@ -30,12 +30,15 @@ def _checkpoint_capturing(stock_checkpoint: Any, function: Any, args: Any, kwarg
             has_run = True
             return function(*args, **kwargs)
         # The backward pass may run in another thread.
-        collector = current_collector()
-        outer, collector.open = collector.open, at_start.fork()
+        context = this_thread()
+        untap = at_start.shared.tap and at_start.shared.tap()
+        outer, context.collector = context.collector, at_start.fork()
         try:
             return function(*args, **kwargs)
         finally:
-            collector.open = outer
+            context.collector = outer
+            if untap:
+                untap()
 
     return stock_checkpoint(run, *args, **kwargs)
 

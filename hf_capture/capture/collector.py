@@ -1,142 +1,156 @@
-"""Where captured tensors wait until their forward pass returns.
+"""The collector of a pass. Modules bring their values to it, and it edits each and then records it.
 
-This code runs eagerly, inside graphs and across graph breaks, and behaves the same in each. Two rules keep it so:
-
-- Writes go to plain objects. Dynamo silently loses a write to a subclass of `threading.local`.
-- Sequences are linked nodes. Dynamo guards on a list's length, so layers compiled one by one could not share a graph.
+This code runs eagerly, inside graphs and across graph breaks, and behaves the same in each.
 """
 
-import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from ..compat.compiler import inlined_only
-from .editing import Change
-from .views import View
-
-
-class _Turn:
-    """One expected arrival."""
-
-    @inlined_only
-    def __init__(self, wanted: bool, following: "_Turn | None") -> None:
-        self.wanted = wanted
-        self.following = following
-
-
-class Channel:
-    """The values of one point in one call, in order of arrival."""
-
-    @inlined_only
-    def __init__(self, wanted: tuple[bool, ...] | None, view: View | None = None, is_registered: bool = False) -> None:
-        """`wanted` has a flag for each expected arrival. With `None`, everything that arrives is kept."""
-        self.wanted, self.view, self.is_registered = wanted, view, is_registered
-        self.started = False
-        self.has_gap = False
-        # Attention computes the selected part alone, and leaves it here to stand for its module's next value.
-        self.prepared: Tensor | None = None
-        self._kept: Any = None
-        # The turn after the end absorbs any surplus, so that it shows as a miscount.
-        self._end = turn = _Turn(False, _Turn(False, None))
-        for flag in reversed(wanted or ()):
-            turn = _Turn(flag, turn)
-        self._turn = None if wanted is None else turn
-
-    @inlined_only
-    def wants_next(self) -> bool:
-        return self._turn is None or self._turn.wanted
-
-    @inlined_only
-    def add(self, value: Any) -> None:
-        self.started = True
-        if self.wants_next():
-            if self.prepared is not None:
-                self._kept, self.prepared = (self.prepared, self._kept), None
-            elif value is None:
-                self.has_gap = True
-            else:
-                self._kept = (value if self.view is None else self.view.apply(value), self._kept)
-        if self._turn is not None and self._turn.following is not None:
-            self._turn = self._turn.following
-
-    def replace_last(self, value: Any) -> None:
-        if self._kept is not None and (self.wanted is None or self.wanted[-1]):
-            self._kept = (value if self.view is None else self.view.apply(value), self._kept[1])
-
-    def fork(self) -> "Channel":
-        """An empty channel that wants the same from here on."""
-        fork = Channel(None, self.view, self.is_registered)
-        fork._turn, fork.started = self._turn, self.started
-        return fork
-
-    def is_complete(self) -> bool:
-        return self._turn is None or (self._turn is self._end and not self.has_gap)
-
-    def values(self) -> tuple[Any, ...]:
-        """What arrived, with `None` in the places that were not wanted."""
-        newest_first = []
-        node = self._kept
-        while node is not None:
-            newest_first.append(node[0])
-            node = node[1]
-        if self.wanted is None:
-            return tuple(reversed(newest_first))
-        return tuple(newest_first.pop() if flag else None for flag in self.wanted)
-
+from ..points.point import key_of
+from .channel import Channel
 
 Channels = dict[str, Channel]
 
 
-class Open:
-    """The channels that are open at one place in a call, and the call's edits.
+class Editor(Protocol):
+    def apply(self, value: Tensor) -> Tensor: ...
+
+
+class Caller(Protocol):
+    """Stands between a model and its blocks and hooked modules. `stock_call` is the module's own `__call__`."""
+
+    def call(
+        self, module: nn.Module, stock_call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any: ...
+
+
+class Shared:
+    """What all the models inside one call have in common.
 
     Attributes:
-        own: What the innermost model gives its caller, as stock's capture would.
-        routed: What it gives straight to the outermost call, so that a selection never changes what models see.
-        shared: All of the outermost call's channels. Registered points and module paths reach them from any depth.
+        channels: All of the outermost call's, by key.
+        changes: The edits at each point, by its key.
         slot: Over a static cache, where this token's key and value are.
+        tap: Makes the modules that were named report, until its result is called.
     """
 
     @inlined_only
     def __init__(
-        self, own: Channels, routed: Channels, shared: Channels, changes: dict[str, Change], slot: Tensor | None
+        self,
+        channels: Channels,
+        changes: dict[str, Any],
+        slot: Tensor | None = None,
+        caller: Caller | None = None,
+        tap: Callable[[], Callable[[], None]] | None = None,
     ) -> None:
-        self.own, self.routed, self.shared, self.changes, self.slot = own, routed, shared, changes, slot
+        self.channels, self.changes, self.slot, self.caller, self.tap = channels, changes, slot, caller, tap
+
+
+class Collector:
+    """Attributes:
+    own: What the innermost model gives its caller, as stock's capture would.
+    routed: What it gives straight to the outermost call, so that a selection never changes what models see.
+    """
+
+    # Whether our own backend gets what Dynamo traces, and so knows our operators.
+    is_for_our_backend = False
+
+    @inlined_only
+    def __init__(self, own: Channels, routed: Channels, shared: Shared) -> None:
+        self.own, self.routed, self.shared = own, routed, shared
+
+    def leave(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        """A module has run, and so have its hooks. Gives what its caller gets."""
+        if (path := self.path_of(module)) is not None:
+            if path in self.shared.changes:
+                output = _changed(self.shared.changes[path], module, path, output)
+            if self.takes_output(module, path):
+                output = self._record_output(path, output)
+        for point, element, starts_with_input in module._capture_site.taps:
+            for channel in self.receivers(point) if starts_with_input else ():
+                if not channel.started:
+                    channel.add(args[0] if args else kwargs["hidden_states"])
+            if self.takes(point):
+                self.record(point, output[element] if isinstance(output, tuple) else output)
+        return output
+
+    @inlined_only
+    def edit(self, module: Any, slot: str, value: Tensor) -> Tensor:
+        """For a value from inside a module."""
+        path = self.path_of(module) if self.shared.changes else None
+        if path is None or key_of(path, slot) not in self.shared.changes:
+            return value
+        return self.shared.changes[key_of(path, slot)].apply(value)
+
+    @inlined_only
+    def path_of(self, module: Any) -> str | None:
+        """Not read without need, because Dynamo would guard on it."""
+        return module._capture_path if self.shared.changes or self.shared.channels else None
+
+    @inlined_only
+    def takes_output(self, module: Any, path: str) -> bool:
+        return path in self.shared.channels
+
+    @inlined_only
+    def takes(self, key: str) -> bool:
+        return bool(self.receivers(key))
+
+    @inlined_only
+    def wanting(self, keys: tuple[str, ...]) -> list[Channel]:
+        """The channels that will keep their next value."""
+        return [channel for key in keys for channel in self.receivers(key) if channel.wants_next()]
+
+    @inlined_only
+    def record(self, key: str, value: Any) -> None:
+        for channel in self.receivers(key):
+            channel.add(value)
 
     @inlined_only
     def channels(self, point: str) -> list[Channel]:
         return [group[point] for group in (self.own, self.routed) if point in group]
 
     @inlined_only
-    def receivers(self, point: str) -> list[Channel]:
-        """Also the channel of a registered point, which takes values from every inner model."""
-        is_registered = point in self.shared and self.shared[point].is_registered
-        return self.channels(point) + ([self.shared[point]] if is_registered else [])
+    def receivers(self, key: str) -> list[Channel]:
+        """Also the channel of a path or a registered point, which takes values from every inner model."""
+        outermost = self.shared.channels
+        return self.channels(key) + ([outermost[key]] if key in outermost and outermost[key].from_any_depth else [])
 
-    def fork(self) -> "Open":
-        groups = (self.own, self.routed, self.shared)
-        own, routed, shared = ({point: channel.fork() for point, channel in group.items()} for group in groups)
-        return Open(own, routed, shared, self.changes, self.slot)
+    def fork(self) -> "Collector":
+        """One that wants the same from here on, and holds nothing."""
+        groups, shared = (self.own, self.routed, self.shared.channels), self.shared
+        own, routed, outermost = ({key: channel.fork() for key, channel in group.items()} for group in groups)
+        return Collector(own, routed, Shared(outermost, shared.changes, shared.slot, None, shared.tap))
 
-
-class Collector:
-    """One thread's state. `open` is `None` wherever nothing is being captured."""
-
-    @inlined_only
-    def __init__(self) -> None:
-        self.open: Open | None = None
-
-
-class _PerThread(threading.local):
-    @inlined_only
-    def __init__(self) -> None:
-        self.collector = Collector()
-
-
-_per_thread = _PerThread()
+    def _record_output(self, path: str, output: Any) -> Any:
+        """Records a copy, because models change some outputs in place."""
+        value = output[0] if isinstance(output, tuple | list | ModelOutput) else output
+        if not isinstance(value, Tensor):
+            self.record(path, value)
+            return output
+        copy = value.clone()
+        self.record(path, copy)
+        if not copy.requires_grad or not (output is value or type(output) is tuple):
+            return output
+        # The model goes on from the copy, so that gradients reach it.
+        return copy.clone() if output is value else (copy.clone(), *output[1:])
 
 
-@inlined_only
-def current_collector() -> Collector:
-    return _per_thread.collector
+def _changed(change: Editor, module: Any, path: str, output: Any) -> Any:
+    if isinstance(output, Tensor):
+        return change.apply(output)
+    if not isinstance(output, tuple | list | ModelOutput) or not isinstance(output[0], Tensor):
+        raise TypeError(f"{path} gives no tensor to edit. Name one of its parts.")
+    if isinstance(output, ModelOutput):
+        output[next(iter(output.keys()))] = change.apply(output[0])
+        return output
+    if any(tap.point == "router_logits" and tap.element == 0 for tap in module._capture_site.taps) and len(output) > 1:
+        raise ValueError(
+            f"{path} has chosen the experts by the time that it returns its logits, so an edit of those would have no "
+            "effect. Edit what the router reads, or the output of its parent."
+        )
+    items = [change.apply(output[0]), *output[1:]]
+    return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers.utils import ModelOutput
 
-from .collector import Channel
-from .plan import Plan, Want
+from ..request.plan import Capture, Plan
+from .channel import Channel
 from .views import View
 
 # A private keyword of `forward`. The output then holds the captured tensors, and may hold nothing else.
@@ -26,10 +26,10 @@ class EarlyStop:
 
     @staticmethod
     def can_serve(plan: Plan) -> bool:
-        return bool(plan) and all(want.route == "channel" for want in plan)
+        return bool(plan) and all(capture.route == "channel" for capture in plan)
 
-    def channel(self, want: Want, view: View) -> Channel:
-        self._channels.append(_CountingChannel(want, view, self))
+    def channel(self, capture: Capture, view: View) -> Channel:
+        self._channels.append(_CountingChannel(capture, view, self))
         return self._channels[-1]
 
     def run(self, forward: Callable[[], Any]) -> Any:
@@ -49,11 +49,11 @@ class EarlyStop:
 
 
 class _CountingChannel(Channel):
-    def __init__(self, want: Want, view: View, stop: EarlyStop) -> None:
-        super().__init__(want.wanted, view, want.is_registered)
-        wanted = want.wanted or (True,) * len(want.series.layers or (0,))
+    def __init__(self, capture: Capture, view: View, stop: EarlyStop) -> None:
+        super().__init__(capture.wanted, view, capture.from_any_depth)
+        wanted = capture.wanted or (True,) * len(capture.series.layers or (0,))
         self._stop, self._to_come = stop, len(wanted) - wanted[::-1].index(True)
-        self._awaits_final_norm = want.point == "hidden_states" and wanted[-1]
+        self._awaits_final_norm = capture.point == "hidden_states" and wanted[-1]
 
     def has_all(self) -> bool:
         return self._to_come <= 0 and not self._awaits_final_norm and not self.has_gap

@@ -1,191 +1,115 @@
-"""Applying edits. Any run of them at one place comes down to `where(keep, output, 0) + shift`.
+"""Applying edits: one function for each point, the same in `forward`, in a prompt and in a step."""
 
-Those two tensors are all that a compiled step sees, so no strength, vector, head or position can cause a compile.
-"""
-
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .edits import Edit, Steer
+from ..compat import dispatch
+from ..compat.compiler import inlined_only
+from ..points.point import Point
+from ..replay.tape import before_each_step, between_stretches
+from ..request.edits import Apply, Edit
+from ..request.placing import EditPlan, require_width
+from ..trace.tokens import chosen_by, is_everything
+from .context import outside_any_pass
+from .terms import Cursor, selection, terms
 
 
-class Target(NamedTuple):
-    """A module's output, or with `heads` the output of each head of an attention module."""
-
-    path: str
-    heads: int | None
-
-    @property
-    def key(self) -> str:
-        return self.path if self.heads is None else heads_key(self.path)
-
-
-def heads_key(path: str | None) -> str:
-    return f"heads of {path}"
-
-
-class Text(NamedTuple):
-    """Where a pass is in its text. `None` stands for the number of tokens that arrive."""
-
-    start: int = 0
-    prompt_length: int | None = None
-    # Each row's last unmasked position in the prompt, as [batch, 1].
-    lasts: Tensor | None = None
-    # The most tokens that the call can read.
-    length: int | None = None
+@inlined_only
+def changes_for(plan: EditPlan, cursor: Cursor, encoder_cursor: Cursor) -> dict[str, "Change"]:
+    cursors = {"decoder": cursor, "encoder": encoder_cursor, None: Cursor()}
+    return {one.point.key: Change(one.point, one.edits, cursors[one.point.side]) for one in plan}
 
 
 class Change:
-    """What happens to one target in one pass."""
+    """All that one call does at one point."""
 
-    def __init__(self, target: Target, shape: tuple[int, int] | None) -> None:
-        self.target, self._shape = target, shape
+    def __init__(self, point: Point, edits: tuple[Edit, ...], cursor: Cursor) -> None:
+        self.point, self._edits, self._cursor = point, edits, cursor
         self.has_fired = False
+        self._latest_terms: dict[int, tuple[Hashable, tuple[Tensor, Tensor]]] = {}
 
     def apply(self, output: Tensor) -> Tensor:
         self.has_fired = True
+        shape = self._cursor.shape
         # Mixtures of experts work on the tokens of all rows as one list.
-        is_flat = self._shape is not None and output.ndim == 2 and len(output) == self._shape[0] * self._shape[1]
-        value = output.reshape(*self._shape, output.shape[1]) if is_flat and self._shape else output
-        terms = self.terms_for(value)
-        if terms is None:
-            return output
-        keep, shift = terms
-        changed = torch.where(keep.to(value.device), value, 0) + shift.to(value)
-        return changed.reshape(output.shape) if is_flat else changed
+        is_flat = shape is not None and output.ndim == 2 and len(output) == shape[0] * shape[1]
+        value = output.reshape(*shape, output.shape[1]) if is_flat and shape else output
+        batch, tokens = self._checked_shape(value)
+        for number, run in enumerate(_runs(self._edits)):
+            if isinstance(run[0], Apply):
+                value = _call_untraced(self, run[0], value.expand(batch, *value.shape[1:]))
+            else:
+                keep, shift = before_each_step(partial(self._terms, number, run, batch, tokens, value.device))
+                value = torch.where(keep, value, 0) + shift.to(value.dtype)
+        return value.reshape(output.shape) if is_flat else value
 
-    def terms_for(self, value: Tensor) -> tuple[Tensor, Tensor] | None:
-        raise NotImplementedError
-
-
-class CheckedChange(Change):
-    """Works out its terms when the value arrives, and checks the edits against its shape."""
-
-    def __init__(self, target: Target, shape: tuple[int, int] | None, edits: tuple[Edit, ...], text: Text) -> None:
-        super().__init__(target, shape)
-        self._edits, self._text = edits, text
-
-    def terms_for(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        batch, tokens = self._shape or value.shape[:2]
-        is_aligned = value.ndim == (3 if self.target.heads is None else 4) and value.shape[1] == tokens
-        if not is_aligned or len(value) not in (1, batch) or self.target.heads not in (None, value.shape[2]):
+    def _checked_shape(self, value: Tensor) -> tuple[int, int]:
+        batch, tokens = self._cursor.shape or value.shape[:2]
+        is_aligned = value.ndim == (3 if self.point.heads is None else 4) and value.shape[1] == tokens
+        if not is_aligned or len(value) not in (1, batch) or self.point.heads not in (None, value.shape[2]):
             raise ValueError(
-                f"{self.target.key} gives shape {list(value.shape)}, and an edit needs [batch, tokens, width]. "
+                f"{self.point.key} gives shape {list(value.shape)}, and an edit needs [batch, tokens, width]. "
                 "Name a module that gives one vector for each token."
             )
         for edit in self._edits:
             require_width(edit, {value.shape[-1]})
-        return terms(self.target, self._edits, self._text, batch, tokens, value.device)
+        return batch, tokens
+
+    def _terms(self, number: int, run: tuple[Edit, ...], *sizes: Any) -> tuple[Tensor, Tensor]:
+        """Most steps have the same terms as the one before."""
+        if (purpose := self._cursor.purpose_of(run)) is None:
+            return terms(self.point, run, self._cursor, *sizes)
+        if self._latest_terms.get(number, (None,))[0] != purpose:
+            self._latest_terms[number] = purpose, terms(self.point, run, self._cursor, *sizes)
+        return self._latest_terms[number][1]
+
+    def call_function(self, edit: Apply, value: Tensor) -> Tensor:
+        """`value` is a copy, which the function may keep or change."""
+        heads = None if edit.heads is None else [head % value.shape[2] for head in edit.heads]
+        is_whole = is_everything(chosen_by(edit.tokens, self._cursor.text))
+        given = value[:, :, heads] if heads else value if is_whole else value.clone()
+        place = f"{edit} at {self.point.key}" + ("" if self.point.layer is None else f" (layer {self.point.layer})")
+        shape = given.shape
+        try:
+            result = outside_any_pass(edit.fn, given, **{"layer": self.point.layer} if edit.takes_layer else {})
+        except Exception as error:
+            _say_where(error, f"The function of {place} raised")
+            raise
+        if not isinstance(result, Tensor) or result.shape != shape:
+            got = f"shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+            raise ValueError(f"The function of {place} got shape {list(shape)} and gave {got}. Return that same shape.")
+        result = result.to(value)
+        if heads:
+            result = value.index_copy(2, torch.tensor(heads, device=value.device), result)
+        if is_whole:
+            return result
+        is_selected = selection(edit, self._cursor, value.shape[1], value.device)[0]
+        return torch.where(is_selected.reshape(*is_selected.shape, *[1] * (value.ndim - 2)), result, value)
 
 
-class GivenChange(Change):
-    """Its terms are inputs of the compiled step."""
-
-    def __init__(self, target: Target, shape: tuple[int, int] | None, keep: Tensor, shift: Tensor) -> None:
-        super().__init__(target, shape)
-        self._keep, self._shift = keep, shift
-
-    def terms_for(self, value: Tensor) -> tuple[Tensor, Tensor] | None:
-        # The prompt's pass has checked every edited module. One that does not fit is only an idle sibling.
-        fits = value.ndim == self._keep.ndim and value.shape[1] == self._keep.shape[1]
-        fits = fits and self._shift.shape[-1] in (1, value.shape[-1]) and self.target.heads in (None, value.shape[2])
-        return (self._keep, self._shift) if fits else None
+@torch.compiler.disable
+def _call_untraced(change: Change, edit: Apply, value: Tensor) -> Tensor:
+    return between_stretches(partial(change.call_function, edit), value if dispatch.listener() else value.clone())
 
 
-def terms(
-    target: Target, edits: tuple[Edit, ...], text: Text, batch: int, tokens: int, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """`keep` and `shift`, as `[batch, tokens, 1 or width]`, or with an axis for heads before the last."""
-    positions = torch.arange(tokens, device=device)[None] + text.start
-    shape = (batch, tokens, 1) if target.heads is None else (batch, tokens, target.heads, 1)
-    keep, shift = torch.ones(shape, dtype=torch.bool, device=device), torch.zeros(shape, device=device)
+def _runs(edits: tuple[Edit, ...]) -> list[tuple[Edit, ...]]:
+    """Each function alone, and the other edits together with their neighbours."""
+    runs: list[tuple[Edit, ...]] = []
     for edit in edits:
-        given = {name: _for_rows(edit, name, tensor, batch).to(device) for name, tensor in edit.tensors().items()}
-        is_selected, ordinals, count = _selection(edit, text, positions, tokens)
-        where = is_selected[..., None]
-        if isinstance(edit, Steer):
-            vector = given["vector"].to(torch.promote_types(given["vector"].dtype, torch.float32))
-            shift = shift + torch.where(where, given["strength"].to(vector.dtype) * vector, 0)
-            continue
-        values = given.get("values")
-        if values is not None and values.shape[1] > 1:
-            index = ordinals if _holds_selected_only(edit, values.shape[1], count, text, tokens) else positions
-            rows = torch.arange(len(values), device=device)[:, None]
-            values = values[rows, index.clamp(0, values.shape[1] - 1)]
-        if target.heads is not None:
-            heads = [head % target.heads for head in edit.heads or ()]
-            where = where[..., None] & _marks(heads, target.heads, device)[:, None]
-            if values is not None and values.shape[2] == len(heads):
-                values = values[:, :, [heads.index(head) if head in heads else 0 for head in range(target.heads)]]
-        keep, shift = keep & ~where, torch.where(where, 0 if values is None else values, shift)
-    return keep, shift
+        if runs and not isinstance(edit, Apply) and not isinstance(runs[-1][0], Apply):
+            runs[-1] = (*runs[-1], edit)
+        else:
+            runs.append((edit,))
+    return runs
 
 
-def require_positions(edit: Edit, text: Text, tokens: int) -> None:
-    given = edit.tensors()
-    count = _selection(edit, text, torch.zeros(1, 1, dtype=torch.long), tokens)[2]
-    if "values" in given and given["values"].shape[1] > 1:
-        _holds_selected_only(edit, given["values"].shape[1], count, text, tokens)
-
-
-def require_width(edit: Edit, widths: Any) -> None:
-    for name, tensor in edit.tensors().items():
-        if name != "strength" and tensor.shape[-1] not in widths:
-            expected = " or ".join(map(str, sorted(widths)))
-            raise ValueError(
-                f"The last axis of {name} in {edit} is {tensor.shape[-1]} wide, and {expected} is expected."
-            )
-
-
-def _selection(edit: Edit, text: Text, positions: Tensor, tokens: int) -> tuple[Tensor, Tensor, int]:
-    """Which positions are selected, each one's number among those, and how many there can be."""
-    prompt_length = tokens if text.prompt_length is None else text.prompt_length
-    length = tokens if text.length is None else text.length
-    if edit.tokens in ("last", "last_prompt"):
-        lasts = prompt_length - 1 if text.lasts is None else text.lasts.to(positions.device)
-        return positions == lasts, torch.zeros_like(positions), 1
-    words = {"all": slice(None), "prompt": slice(prompt_length), "generated": slice(prompt_length, None)}
-    chosen = edit.tokens if isinstance(edit.tokens, slice) else words[edit.tokens]
-    if chosen.start is None and chosen.stop is None and chosen.step is None:
-        return positions >= 0, positions, length
-    selected = range(length)[chosen]
-    if not selected and isinstance(edit.tokens, slice):
-        raise IndexError(f"{edit} selects nothing: this call reads positions 0 to {length - 1}.")
-    offsets = positions - selected.start
-    is_selected = (offsets >= 0) & (positions < selected.stop) & (offsets % selected.step == 0)
-    return is_selected, offsets // selected.step, len(selected)
-
-
-def _holds_selected_only(edit: Edit, held: int, count: int, text: Text, tokens: int) -> bool:
-    """If not, the values are indexed by position, and cover the prompt or the whole text."""
-    prompt_length = tokens if text.prompt_length is None else text.prompt_length
-    is_in_prompt = edit.tokens in ("prompt", "last_prompt", "last") or (
-        isinstance(edit.tokens, slice) and edit.tokens.stop is not None and edit.tokens.stop <= prompt_length
-    )
-    if held == count:
-        return True
-    if held == (tokens if text.length is None else text.length) or (is_in_prompt and held == prompt_length):
-        return False
-    raise ValueError(
-        f"{edit} has values for {held} tokens, and selects {count}. Give one for each selected token, or one for each "
-        f"of the input's {prompt_length} with a selection inside it, such as tokens='prompt'."
-    )
-
-
-def _for_rows(edit: Edit, name: str, tensor: Tensor, batch: int) -> Tensor:
-    """Beams and returned sequences repeat each row of the prompt."""
-    if len(tensor) in (1, batch):
-        return tensor
-    if batch % len(tensor):
-        raise wrong_rows(edit, name, len(tensor), batch)
-    return tensor.repeat_interleave(batch // len(tensor), 0)
-
-
-def wrong_rows(edit: Edit, name: str, rows: int, batch: int) -> ValueError:
-    return ValueError(f"{name} in {edit} has {rows} rows, and the input has {batch}. Give one, or one for each row.")
-
-
-def _marks(heads: list[int], count: int, device: torch.device) -> Tensor:
-    return torch.tensor([head in heads for head in range(count)], device=device)
+def _say_where(error: Exception, place: str) -> None:
+    """The error keeps its class, so that the caller's `except` still catches it."""
+    if len(error.args) <= 1 and str(error) == "".join(map(str, error.args)):
+        error.args = (f"{place}: {error}",)
+    else:
+        error.add_note(f"{place} this error.")

@@ -4,11 +4,16 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from torch import Tensor
+
 from ..compat.compiler import inlined_only
 from ..compat.decorators import with_own_code
 from ..compat.modules import POINTS_ASKED_WITH_ATTENTIONS, attention_implementation
-from .collector import Channel, Channels, Open, current_collector
-from .keywords import parse_layers, pick
+from ..points.paths import pick
+from ..request.keywords import parse_layers
+from .channel import Channel
+from .collector import Channels, Collector, Shared
+from .context import this_thread
 
 
 def collecting(forward: Callable[..., Any], tie_last_by_default: bool) -> Callable[..., Any]:
@@ -16,13 +21,13 @@ def collecting(forward: Callable[..., Any], tie_last_by_default: bool) -> Callab
     def collect(self: Any, *args: Any, **kwargs: Any) -> Any:
         return_dict = kwargs.pop("return_dict", getattr(self.config, "return_dict", True))
         tie_last = kwargs.pop("tie_last_hidden_states", None)
-        collector = current_collector()
-        outer = collector.open
-        collector.open = opened = _open(self, kwargs, outer)
+        context = this_thread()
+        outer = context.collector
+        context.collector = opened = _open(self, kwargs, outer)
         try:
             outputs = forward(self, *args, **kwargs)
         finally:
-            collector.open = outer
+            context.collector = outer
 
         if opened is not None:
             if tie_last is None:
@@ -39,26 +44,41 @@ def collecting(forward: Callable[..., Any], tie_last_by_default: bool) -> Callab
 @inlined_only
 def drain(model: Any, point: str, channel: Channel) -> tuple[Any, ...]:
     """The channel's values, unless some are missing: a short tuple would put layers at the wrong indices."""
-    implementation = attention_implementation(model.config)
-    if point.endswith("attentions") and channel.has_gap and implementation != "eager":
-        remedy = "eager" if implementation == "sdpa" else "sdpa"
-        raise ValueError(
-            f"{type(model).__name__} gives no attention weights with {implementation!r} attention. "
-            f"Call model.set_attn_implementation({remedy!r}) first."
-        )
+    if point.endswith("attentions") and channel.has_gap and attention_implementation(model.config) != "eager":
+        raise _no_weights(model)
     if not channel.is_complete():
         raise ValueError(
             f"{type(model).__name__} did not give the {len(channel.wanted or ())} values of {point} that its modules "
             "suggest, so indices cannot be matched to layers. Ask with True, and index the result."
         )
-    return channel.values()
+    values = channel.values()
+    if point.endswith("attentions") and (channel.view is None or not channel.view.series.is_reduced):
+        require_weights(model, values)
+    return values
 
 
 @inlined_only
-def _open(model: Any, kwargs: dict[str, Any], outer: Open | None) -> Open | None:
+def require_weights(model: Any, values: Any) -> None:
+    """Other attention functions may return something else in their place, as flex attention does."""
+    is_other = attention_implementation(model.config) not in ("eager", "sdpa")
+    if is_other and any(isinstance(value, Tensor) and value.ndim != 4 for value in values):
+        raise _no_weights(model)
+
+
+def _no_weights(model: Any) -> ValueError:
+    implementation = attention_implementation(model.config)
+    remedy = "eager" if implementation == "sdpa" else "sdpa"
+    return ValueError(
+        f"{type(model).__name__} gives no attention weights with {implementation!r} attention. "
+        f"Call model.set_attn_implementation({remedy!r}) first."
+    )
+
+
+@inlined_only
+def _open(model: Any, kwargs: dict[str, Any], outer: Collector | None) -> Collector | None:
     site = model._capture_site
     own: Channels = {}
-    for point, layout in site.layouts.items():
+    for point, layout in (site.layouts or {}).items():
         asked_as = "attentions" if point in POINTS_ASKED_WITH_ATTENTIONS else point
         keyword = f"output_{asked_as}"
         layers = parse_layers(asked_as, kwargs.get(keyword, getattr(model.config, keyword, None)))
@@ -66,9 +86,10 @@ def _open(model: Any, kwargs: dict[str, Any], outer: Open | None) -> Open | None
             is_all = layers is True or not layout.numbers
             own[point] = Channel(None if is_all else pick(point, layers, layout.numbers, layout.depth))  # type: ignore[arg-type]
     if outer is None:
-        return Open(own, {}, {}, {}, None) if own else None
-    routed = {point: outer.shared[key] for point, key in site.routes.items() if key in outer.shared}
-    return Open(own, routed, outer.shared, outer.changes, outer.slot)
+        return Collector(own, {}, Shared({}, {})) if own else None
+    channels = outer.shared.channels
+    routed = {point: channels[key] for point, key in (site.routes or {}).items() if key in channels}
+    return Collector(own, routed, outer.shared)
 
 
 @inlined_only

@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..request.select import Select, checked_heads
+from ..trace.casting import cast
 from ..trace.joining import take_tokens
 from ..trace.source import Series
-from .select import Select
+from .context import outside_any_pass
 
 # Every token, the same columns of each row, or a column for each row as [batch, 1].
 Columns = slice | Tensor | None
@@ -15,11 +17,17 @@ Columns = slice | Tensor | None
 
 class View:
     def __init__(
-        self, series: Series, select: Select, columns: Columns, shape: tuple[int, int] | None, must_align: bool = False
+        self,
+        series: Series,
+        select: Select,
+        columns: Columns,
+        shape: tuple[int, int] | None,
+        must_align: bool = False,
+        end: int | None = None,
     ) -> None:
-        """`shape` is the batch and the tokens that this pass reads, if the series follows them."""
+        """`shape` is the batch and the tokens that this pass reads, and `end` the position after them, if known."""
         self.series, self.select, self.columns, self.shape = series, select, columns, shape
-        self.must_align = must_align
+        self.must_align, self.end = must_align, end
 
     def apply(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
@@ -49,8 +57,11 @@ class View:
         select = self.select
         if select.reduce is not None:
             kept = value.shape[: self.series.token_axis + 1]
+            if self.series.key_side == "decoder" and self.end is not None and value.shape[-1] < self.end:
+                # A sliding cache has dropped the first keys, and `reduce` counts them from 0.
+                value = nn.functional.pad(value, (self.end - value.shape[-1], 0))
             # The model may still be using the value, so `reduce` must not be able to change it.
-            reduced = select.reduce(value.clone())
+            reduced = outside_any_pass(select.reduce, value.clone())
             if not isinstance(reduced, Tensor) or reduced.shape[: len(kept)] != kept:
                 got = list(reduced.shape) if isinstance(reduced, Tensor) else f"a {type(reduced).__name__}"
                 axes = "[batch, heads, query]" if self.series.is_attention else "[batch, tokens]"
@@ -59,7 +70,7 @@ class View:
                 )
             value = reduced.clone() if reduced.numel() < value.numel() else reduced
         if select.dtype is not None or select.device is not None:
-            value = value.to(device=select.device, dtype=select.dtype)
+            value = cast(value, device=select.device, dtype=select.dtype)
         return value
 
     def heads_of(self, count: int) -> list[int]:
@@ -87,8 +98,3 @@ class View:
         )
 
 
-def checked_heads(key: str, heads: tuple[int, ...], count: int) -> list[int]:
-    for head in heads:
-        if not -count <= head < count:
-            raise IndexError(f"{key} has no head {head}. Its heads are 0 to {count - 1} (or -{count} to -1).")
-    return [head % count for head in heads]

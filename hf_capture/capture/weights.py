@@ -9,7 +9,8 @@ from ..trace.joining import take_tokens
 from .views import View
 
 # Rows are computed in blocks of about this many weights, so that temporaries stay small beside the result.
-BLOCK_WEIGHTS = 2**21
+# A GPU needs larger ones to be kept busy.
+BLOCK_WEIGHTS, GPU_BLOCK_WEIGHTS = 2**21, 2**26
 
 
 class Scoring(NamedTuple):
@@ -96,7 +97,8 @@ def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
 
 
 def _block_rows(scoring: Scoring) -> int:
-    return max(1, BLOCK_WEIGHTS // (scoring.query.shape[:2].numel() * scoring.key.shape[2]))
+    weights = BLOCK_WEIGHTS if scoring.query.is_cpu else GPU_BLOCK_WEIGHTS
+    return max(1, weights // (scoring.query.shape[:2].numel() * scoring.key.shape[2]))
 
 
 def _rows(query: Tensor, view: View) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from ..capture.keywords import STANDARD_POINTS, STATE_POINTS
-from ..capture.select import Select
 from ..model.loading import CaptureModel
+from ..points.point import STANDARD_POINTS, STATE_POINTS
+from ..request.select import Select
 
 
 def progress(text: str) -> None:

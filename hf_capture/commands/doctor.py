@@ -9,9 +9,10 @@ import torch
 from transformers import CompileConfig
 
 from ..compat.versions import SUPPORTED, is_supported, range_of
-from ..runtime.compiling import CannotCompile, CompiledFunction, CompileOptions
-from ..runtime.notices import FallbackWarning
-from ..runtime.watching import Journal, watch_compile
+from ..compiler.notices import FallbackWarning
+from ..compiler.watching import watch_compile
+from ..compiler.function import CannotCompile, CompiledFunction
+from ..compiler.options import CompileOptions
 from ..testing import assert_capture_matches
 from .common import load_model, progress
 
@@ -57,7 +58,7 @@ def doctor(args: Namespace) -> int:
 def _compiler_failure(backend: str, device: torch.device) -> str | None:
     options = CompileOptions.resolve(backend, None, None, None)
     try:
-        CompiledFunction(lambda x: x.sin() + 1, options, Journal(), False, {})(torch.ones(8, device=device))
+        CompiledFunction(lambda x: x.sin() + 1, options)(None, torch.ones(8, device=device))
     except CannotCompile as failure:
         return str(failure)
     return None

@@ -5,11 +5,11 @@ from argparse import Namespace
 
 import torch
 
-from ..capture.keywords import STANDARD_POINTS
 from ..harvesting.corpus import as_texts
 from ..harvesting.harvest import harvest as run_harvest
 from ..harvesting.planning import size_in_bytes
 from ..harvesting.processes import Processes
+from ..request.keywords import STANDARD_POINTS
 from .common import load_model, printable, selection_from
 
 _PASSED_ON = (

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from ..capture.paths import modules_by_path, named_points, pattern_of
 from ..harvesting.manifest import NAME
 from ..harvesting.reading import open_harvest
 from ..model.loading import CaptureModel
+from ..points.paths import modules_by_path, named_points, pattern_of
 from ..trace.trace import Trace, in_words
 from .common import load_config, printable, progress, require_separate_files
 

@@ -1,7 +1,7 @@
 """Reading and writing Transformers' key-value caches."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -99,6 +99,22 @@ def set_states(layer: Any, keys: torch.Tensor, values: torch.Tensor, length: int
         layer.cumulative_length = length
     layer.keys = keys[:, :, start:].clone(memory_format=torch.contiguous_format)
     layer.values = values[:, :, start:].clone(memory_format=torch.contiguous_format)
+
+
+def contents_of(cache: Any) -> Iterator[tuple[str, torch.Tensor, int | None]]:
+    """Each tensor that a cache holds, by name. Keys and values come with the number of tokens that they end at."""
+    parts = {"": self_attention_part(cache), "cross_attention_cache.": getattr(cache, "cross_attention_cache", None)}
+    for prefix, part in parts.items():
+        for index, layer in enumerate(getattr(part, "layers", ())):
+            place = f"{prefix}layers[{index}]"
+            if isinstance(keys := getattr(layer, "keys", None), torch.Tensor) and keys.ndim == 4:
+                for name, states in zip(("keys", "values"), held_states(layer), strict=True):
+                    yield f"{place}.{name}", states, int(layer.get_seq_length())
+            for name in ("conv_states", "recurrent_states"):
+                held = getattr(layer, name, None)
+                for number, states in enumerate(held.values() if isinstance(held, dict) else [held]):
+                    if isinstance(states, torch.Tensor):
+                        yield f"{place}.{name}[{number}]", states, None
 
 
 def is_callers(cache: Any) -> bool:

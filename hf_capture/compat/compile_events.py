@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+# In the name of each function that hf_capture compiles. Its owner reports on those.
+OWN_MARK = "#"
+
 _STACK_LINE = re.compile(r'^  File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
 # The first line of Dynamo's message names the kind of break, and an explanation follows it.
@@ -30,7 +33,7 @@ class Place(NamedTuple):
     def of(cls, function: str, file: str, line: int | str | None) -> "Place":
         while resumed := _RESUMED.fullmatch(function):
             function = resumed[1]
-        return cls(function.partition("#")[0], file, int(line or 0))
+        return cls(function.partition(OWN_MARK)[0], file, int(line or 0))
 
     @classmethod
     def of_code(cls, code: CodeType) -> "Place":
@@ -108,7 +111,7 @@ def _event(metadata: dict[str, Any], payload: Any) -> Event | None:
     artifact, metrics = metadata.get("artifact", {}).get("name"), metadata.get("compilation_metrics")
     if artifact not in ("dynamo_graph_break_reason", "recompile_reasons") and metrics is None:
         return None
-    if (code := _code_being_compiled()) is None:
+    if (code := _code_being_compiled()) is None or OWN_MARK in code.co_name:
         return None
     frame = Place.of_code(code)
     if artifact == "recompile_reasons":

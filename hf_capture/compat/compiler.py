@@ -1,12 +1,8 @@
 """The private parts of Dynamo and Inductor that hf_capture uses."""
 
-import math
 import os
-import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache
-from types import FunctionType
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -17,8 +13,22 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 F = TypeVar("F", bound=Callable[..., Any])
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
+_MISSING_TOOLS = {
+    "InvalidCxxCompiler": "Inductor found no working C++ compiler. Install g++ or clang++, or name one in CXX.",
+    "TritonMissing": "Inductor found no working Triton. Install the triton package that matches your torch.",
+    "GPUTooOldForTriton": "this GPU is too old for Triton. Pass disable_compile=True.",
+}
+
 # Dynamo runs a function with this mark once, for real, and takes its result as a constant.
 at_trace_time = torch.compiler.assume_constant_result
+
+
+assert_in_graph = torch._assert_async
+
+
+def tracing_lock() -> Any:
+    """While it is held, Dynamo traces nothing in any other thread."""
+    return torch._dynamo.convert_frame.compile_lock
 
 
 def named_backend(name: str) -> Backend:
@@ -31,40 +41,11 @@ def inductor_options(mode: str | None) -> dict[str, Any]:
     return dict(list_mode_options(mode or "default"))
 
 
-def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
-    from torch._inductor import compile as inductor_compile
-
-    return inductor_compile(graph, list(inputs), options)
-
-
-def folds_weights(options: dict[str, Any]) -> bool:
+def has_python_wrapper(options: dict[str, Any]) -> bool:
+    """Whether Inductor will launch its kernels from Python."""
     from torch._inductor import config
 
-    return bool(options.get("freezing", config.freezing))
-
-
-@cache
-def preparing_cpp() -> threading.Thread:
-    """Inductor probes the processor and precompiles its headers before a first kernel. That can run beside Dynamo."""
-    from torch._inductor.codecache import CppPythonBindingsCodeCache
-
-    def compile_nothing() -> None:
-        # The real compile meets the same fault, and reports it.
-        with suppress(Exception):
-            source = '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel(float* unused) {}'
-            CppPythonBindingsCodeCache.load_pybinding(["float*"], source)
-
-    thread = threading.Thread(target=compile_nothing, name="hf_capture prepares the C++ compiler")
-    thread.start()
-    return thread
-
-
-def without_guards(function: Any, compile_id: str) -> Callable[..., Any] | None:
-    """The code that Dynamo made of the function in that compile, which its guards would otherwise have to choose."""
-    for entry in torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__):
-        if str(entry.compile_id) == compile_id:
-            return FunctionType(entry.code, function.__globals__, closure=function.__closure__)
-    return None
+    return not any(options.get(name, getattr(config, name, False)) for name in ("cpp_wrapper", "fx_wrapper"))
 
 
 def compile_cache_folder() -> str:
@@ -77,11 +58,6 @@ def let_vary(tensor: torch.Tensor, *dims: int) -> None:
     """Ask for one graph over all sizes of these dimensions. A size of 1 still gets a graph of its own."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
-
-
-def assume_equal(size: int, other: int) -> None:
-    """Tell the tracer that two varying sizes are one, which keeps its symbolic reasoning short."""
-    torch._check(size == other)
 
 
 def inlined_only(function: F) -> F:
@@ -107,28 +83,15 @@ def example_value(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 
-def module_paths(node: fx.Node) -> list[str]:
-    """The modules that were running when the node was traced, outermost first."""
-    return [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-
-
-def size_hint(sizes: Sequence[Any]) -> int:
-    """The product of the sizes as they were when traced. Asking adds no guard."""
-    return math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in sizes)
-
-
-def write_count(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def root_cause(error: BaseException) -> BaseException:
     while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
         error = inner
     return error
 
 
-def is_missing_compiler(error: BaseException) -> bool:
-    return type(root_cause(error)).__name__ == "InvalidCxxCompiler"
+def missing_tool(error: BaseException) -> str | None:
+    """What this machine lacks for compiling, with the remedy."""
+    return _MISSING_TOOLS.get(type(root_cause(error)).__name__)
 
 
 def is_recompile_limit(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.output_capturing import OutputRecorder
 
 from .decorators import decorator_stack
@@ -19,7 +20,7 @@ STOCK_COMPILED_STATE = ("_compiled_call", "_last_compile_config")
 # Stock ties these points to `output_attentions`.
 POINTS_ASKED_WITH_ATTENTIONS = ("cross_attentions", "mask_decoder_attentions")
 
-
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 # Transformers sets this on each module that checkpoints its work.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
@@ -70,11 +71,43 @@ def remove_stock_capture(module: nn.Module) -> None:
 
 
 def has_user_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks) or not all(map(_is_stock_hook, module._forward_hooks.values()))
+    hooks = module._forward_hooks
+    return bool(module._forward_pre_hooks or (hooks and not all(map(_is_stock_hook, hooks.values()))))
 
 
-def has_global_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+def global_hook_tables() -> tuple[dict[int, Any], ...]:
+    return nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+
+
+def has_hooks_with_keywords(module: nn.Module) -> bool:
+    return bool(module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs)
+
+
+def after_pre_hooks(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """The arguments that `forward` gets."""
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (changed := hook(module, args)) is not None:
+            args = changed if isinstance(changed, tuple) else (changed,)
+    return args, kwargs
+
+
+def after_hooks(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    """The output that the module's caller gets."""
+    for key, hook in list(module._forward_hooks.items()):
+        given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+        if (changed := hook(module, *given, output)) is not None:
+            output = changed
+    return output
+
+
+def call_is_forward(module: nn.Module) -> bool:
+    """Whether calling the module does no more than run its hooks and its `forward`."""
+    owners = [base for base in type(module).__mro__ if "__call__" in vars(base) and "_capture_recipe" not in vars(base)]
+    if owners[0] is GradientCheckpointingLayer:
+        return not (module.training and module.gradient_checkpointing)
+    return owners[0] is nn.Module
 
 
 def has_device_hook(module: nn.Module) -> bool:

@@ -10,11 +10,9 @@ from .. import __version__
 SUPPORTED = {"torch": ((2, 11), (2, 13)), "transformers": ((5, 17), (5, 27))}
 
 _NEEDED = {
-    "torch": "_C._dynamo.eval_frame.set_code_exec_strategy _guards.CompileContext _guards.TracingContext",
-    "torch._dynamo": "OptimizedModule._initialize lookup_backend maybe_mark_dynamic utils.guard_failures "
-    "eval_frame._debug_get_cache_entry_list",
-    "torch._subclasses.fake_tensor": "FakeTensor",
-    "torch.fx.experimental.symbolic_shapes": "free_symbols free_unbacked_symbols",
+    "torch": "_C._dynamo.eval_frame.set_code_exec_strategy _guards.CompileContext _C._DisableAutocast "
+    "_C._push_on_torch_dispatch_stack _C._push_on_torch_function_stack",
+    "torch._dynamo": "OptimizedModule._initialize lookup_backend maybe_mark_dynamic utils.guard_failures",
     "torch.utils._pytree": "register_pytree_node tree_map_only",
     "transformers.cache_utils": "CacheLayerMixin DynamicLayer DynamicSlidingWindowLayer StaticLayer "
     "StaticSlidingWindowLayer",

@@ -1,1 +1,1 @@
-"""The compiled decode step and the caches that it runs over."""
+"""One call of `generate`: its passes, its steps and its result."""

@@ -1,48 +1,51 @@
-"""One call of `generate`: its plan, its encoder pass, its decoding loops, and the result that is put together."""
+"""`Generation`: one call of `generate`. Transformers' loop chooses the tokens, and its forward passes come here."""
 
 import copy
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from transformers import StoppingCriteriaList
 from transformers.utils import ModelOutput
 
-from ..capture.budget import require_room_for_encoder
-from ..capture.edit_plan import EditPlan, checked_changes, encoder_text
-from ..capture.editing import Text
-from ..capture.gathering import Found, Reading, gather, missing, select_late, stock_keywords
-from ..capture.keywords import Request
-from ..capture.plan import Plan, resolve
-from ..trace.outputs import with_trace
-from ..trace.source import Source
-from .decoder import Decoder
-from .decoding import Decoding
-from .streaming import Listener, Step
+from ..cache.callers import CallersCache
+from ..capture.context import this_thread
+from ..capture.editing import changes_for
+from ..capture.passes import Pass, Values, run_pass, stock_keywords
+from ..capture.terms import Cursor, require_positions_fit
+from ..compat.caches import cache_in, is_callers, past_length, windows_of
+from ..compat.compiler import inlined_only
+from ..compat.generation import dropped_mask_length
+from ..points.model import Model
+from ..request.edits import Apply
+from ..request.memory import require_room_for_encoder
+from ..request.placing import EditPlan
+from ..request.plan import Plan
+from ..trace.tokens import Text
+from .inputs import InputNames
+from .limits import Limits
+from .obstacles import calls_back
+from .result import LOOP_POINTS, Result
+from .runner import Resources, Runner
+from .streaming import Listener
+from .transcript import Transcript
 
-# Stock's loops gather these two themselves, if the config says so.
-LOOP_POINTS = ("attentions", "hidden_states")
 
-
-class _Current(threading.local):
-    call: "GenerateCall | None" = None
-
-
-_current = _Current()
-
-
-def current_call(model: object) -> "GenerateCall | None":
-    call = _current.call
+@inlined_only
+def current_call(model: object) -> "Generation | None":
+    call = this_thread().call
     return call if call is not None and call.model is model else None
 
 
-class GenerateCall:
+class Generation:
     def __init__(
         self,
-        model: Any,
-        decoder: Decoder,
+        model: Model,
+        resources: Resources,
+        follow_model: Callable[[], None],
         plan: Plan = (),
         edits: EditPlan = (),
         tokenizer: Any = None,
@@ -50,158 +53,208 @@ class GenerateCall:
     ) -> None:
         """With a `listener`, each step is handed to it and not kept."""
         self.model, self.plan, self.edits, self.listener = model, plan, edits, listener
-        self._decoder, self._tokenizer = decoder, tokenizer
-        self.loops = 0
-        self.has_inner_call = False
+        self._resources, self._follow_model = resources, follow_model
+        self._names = InputNames.of(model)
+        self.result = Result(model, plan, tokenizer)
+        self.has_inner_call = self.is_decoding = False
+        # How many tokens the running loop has read, or none before its first pass.
+        self.length: int | None = None
+        # True between the loop's preparing its inputs and passing them. Other calls are ordinary forwards.
+        self.pass_is_next = False
         self._has_encoded = False
-        self._encoded: Found = {}
-        self._encoder_tokens: dict[str, Tensor] = {}
-        self._latest: tuple[Tensor, dict[str, Any], Source] | None = None
 
     @contextmanager
     def as_current(self) -> Iterator[None]:
-        outer, _current.call = _current.call, self
-        if outer is not None:
+        context = this_thread()
+        outer, context.call = context.call, self
+        if outer is not None and outer is not self:
             outer.has_inner_call = True
         try:
             yield
         finally:
-            _current.call = outer
+            context.call = outer
 
     def encode(self, stock_encode: Callable[[Any], Any], inputs: Tensor, mask: Any, config: Any) -> Any:
         """`stock_encode` runs the encoder, asking it for what the config that it is given says."""
-        plan = tuple(want for want in self._plan_with(config) if want.series.side == "encoder")
+        this = Pass(tuple(capture for capture in self.result.plan_with(config) if capture.series.side == "encoder"))
         if inputs.ndim == 2 and not inputs.is_floating_point():
-            require_room_for_encoder(self.model, plan, inputs)
-        asking = _asking(config, stock_keywords(plan))
-        edits = tuple(one for one in self.edits if one.side == "encoder")
-        reading = Reading(None).with_changes(checked_changes(edits, None, Text(), encoder_text(mask)))
-        kwargs, self._encoded = gather(self.model, lambda: stock_encode(asking), plan, reading)
+            require_room_for_encoder(self.model, this.plan, inputs)
+        edits = tuple(one for one in self.edits if one.point.side == "encoder")
+        text = Text(None, mask if mask is not None and mask.ndim == 2 else None)
+        this.changes = changes_for(edits, Cursor(), Cursor(text))
+        kwargs, values = run_pass(self.model, this, partial(stock_encode, _asking(config, stock_keywords(this.plan))))
         self._has_encoded = True
-        given = {"encoder_token_ids": None if inputs.is_floating_point() else inputs, "encoder_mask": mask}
-        self._encoder_tokens = {
-            key: one.clone() for key, one in given.items() if plan and one is not None and one.ndim == 2
-        }
+        self.result.add_encoder(values, inputs if this.plan else None, mask)
         return kwargs
 
     def decode(self, loop: Callable[..., Any], prompt: Tensor, kwargs: dict[str, Any], *, has_drafts: bool) -> Any:
-        plan = self._plan_with(kwargs["generation_config"])
-        self.loops += 1
-        if not self._has_encoded and any(one.side == "encoder" for one in self.edits):
+        """Run one of Transformers' loops. With `has_drafts`, a pass reads guessed tokens, which may be taken back."""
+        plan = self.result.begin_loop(kwargs["generation_config"], is_streamed=self.listener is not None)
+        if not self._has_encoded and any(one.point.side == "encoder" for one in self.edits):
             raise ValueError("The encoder does not run when encoder_outputs is given, so it cannot be edited.")
-        if self.loops > 1 and self.listener is None:
-            self._require_no_selection("decodes more than once in this call")
         # The loop gathers nothing itself: it cannot follow chunks, drafts or unselected layers.
         kwargs = {name: value for name, value in kwargs.items() if name.removeprefix("output_") not in LOOP_POINTS}
-        kwargs["generation_config"] = _asking(kwargs["generation_config"], {})
-        after_token = None if self.listener is None else partial(self._hand_over, plan, kwargs.get("encoder_outputs"))
-        decoding = Decoding(
-            self.model, self._decoder, plan, self.edits, prompt, kwargs, has_drafts=has_drafts, after_token=after_token
-        )
-        result = decoding.run(lambda **given: loop(prompt, **given))
-        if not plan or self.listener is not None or not isinstance(result, ModelOutput):
-            return result
+        config = kwargs["generation_config"] = _asking(kwargs["generation_config"], {})
+        callers = CallersCache(self.model, kwargs, wants_weights=any(capture.series.is_attention for capture in plan))
+        self._begin(plan, prompt, kwargs, callers.capacity, has_drafts)
+        try:
+            with self.as_current():
+                self.is_decoding = True
+                output = loop(prompt, **callers.kwargs_for_loop(kwargs))
+        finally:
+            self.is_decoding = self.pass_is_next = False
+            # The criteria may refer back to this object.
+            kwargs.pop("stopping_criteria", None)
+            self._runner.end(keep_cache=bool(config.return_dict_in_generate) or is_callers(cache_in(kwargs)))
+            self._transcript.wait_for_copies()
+        output = callers.give_back(output)
+        if self.length is None and (plan or self.edits):
+            raise ValueError(f"The decoding loop did not go through {type(self.model).__name__}.forward.")
+        if not plan or self.listener is not None or not isinstance(output, ModelOutput):
+            return output
+        new_tokens = output["sequences"].shape[1] - prompt.shape[1]
+        self._accept_drafts(self._prompt_length + new_tokens - 1)
+        return self.result.end_loop(self._transcript, output, new_tokens, kwargs.get("encoder_outputs"))
 
-        values, source = self._gathered(plan, decoding, result, result["sequences"].shape[1] - prompt.shape[1], kwargs)
-        fields = {want.key: values[want.key] for want in plan if want.key in values and want.series.in_output}
-        source.tensors["values"] = {key: value for key, value in values.items() if key not in fields}
-        self._latest = result["sequences"], fields, source
-        # A model's own `generate` may go on to take this apart, and knows only stock's fields.
-        plain = {want.key: fields[want.key] for want in plan if want.route == "stock" and want.key in fields}
-        return type(result)(**{**result, **{key: plain[key] for key in plain if key.endswith(LOOP_POINTS)}})
+    def prefill(self, stock_prefill: Callable[[], Any]) -> Any:
+        self._is_prefilling = True
+        outputs = stock_prefill()
+        self._is_prefilling = False
+        self._transcript.join_prompt(self.length)
+        if self.length is not None and self.length - self._offset != self._prompt_length:
+            self._require_no_positions(("all",))
+        return outputs
 
-    def finish(self, result: Any) -> Any:
-        if not self.loops and (self.edits or self.listener is not None):
+    def forward(self, kwargs: dict[str, Any]) -> Any:
+        """One pass of the loop."""
+        self.pass_is_next = False
+        transcript, is_first = self._transcript, self.length is None
+        beyond_limit = self._limits.check(kwargs, is_prompt=is_first or self._is_prefilling or self._has_drafts)
+        read = self._positions_read(kwargs)
+        if is_first:
+            transcript.require_room_for(read, max(0, (self._config.min_new_tokens or 0) - 1))
+            self._find_offset(kwargs, read)
+        else:
+            self._runner.stop_compiling(beyond_limit)
+        self.length = read.stop
+        self._cursor.start, self._cursor.shape = read.start - self._offset, self._names.shape_in(kwargs)
+
+        is_prompt = (is_first or self._is_prefilling) and not self._has_drafts
+        this = transcript.prompt_pass(read) if is_prompt else Pass(transcript.step_plan(read), self._cursor.shape)
+        this.changes = self._changes
+        if is_first or is_prompt:
+            outputs, values = self._runner.prompt(kwargs, this)
+        else:
+            outputs, values = self._runner.step(kwargs, this, transcript.keys_wanted_at(read))
+        self._limits.note_logits(outputs)
+
+        if self._has_drafts:
+            self._accept_drafts(read.start)
+            self._draft = (values, read, windows_of(cache_in(kwargs)))
+        elif is_prompt:
+            transcript.add_prompt(values, read)
+        else:
+            transcript.add_step(values, read, read)
+        return outputs
+
+    def may_defer_stopping(self) -> bool:
+        """Whether the loop may run a pass ahead of its check, and take it back. The caller's code would see that."""
+        return not self._runner.is_interrupted and not self._calls_functions and not self._config.disable_compile
+
+    def finish(self, output: Any) -> Any:
+        if not self.result.loops and (self.edits or self.listener is not None):
             raise ValueError(
                 f"{type(self.model).__name__}.generate brings its own decoding loop, so it cannot edit or stream."
             )
-        if self.listener is not None:
-            return None
-        if self._latest is not None and self.loops == 1 and isinstance(result, ModelOutput):
-            sequences, fields, source = self._latest
-            if result.get("sequences") is not None and result["sequences"].equal(sequences):
-                # What the model's own `generate` made of a field stays. The trace reads the original.
-                remade = {key for key in fields if result.get(key) is not None and result[key] is not fields[key]}
-                source.tensors["values"] |= {key: fields.pop(key) for key in remade}
-                source.series = tuple(one._replace(in_output=one.key in fields) for one in source.series)
-                return with_trace(result, fields, source)
-        self._require_no_selection("builds its result in a way of its own")
-        return result
+        return None if self.listener is not None else self.result.finish(output)
 
-    def _plan_with(self, config: Any) -> Plan:
-        """A model's own `generate` may need more than the caller asked for, as Whisper's does for timestamps."""
-        needed = [
-            point for point in LOOP_POINTS if getattr(config, f"output_{point}") and config.return_dict_in_generate
-        ]
-        for want in self.plan:
-            if want.point in needed and want.route != "stock" and not want.is_registered:
-                raise ValueError(f"This call needs all {want.point} itself. Pass output_{want.point}=True.")
-        more: Any = {point: True for point in needed if all(want.point != point for want in self.plan)}
-        return self.plan + (resolve(self.model, Request(more, {}), generating=True) if more else ())
+    def _begin(self, plan: Plan, prompt: Tensor, kwargs: dict[str, Any], capacity: int | None, has_drafts: bool) -> None:
+        config = self._config = kwargs["generation_config"]
+        self.length, self._offset, self._prompt = None, 0, prompt
+        self._has_drafts, self._is_prefilling = has_drafts, False
+        self._draft: tuple[Values, range, list[int | None]] | None = None
+        self._limits = Limits(self.model, capacity, config)
+        not_static = "assisted decoding reads several tokens in a step." if has_drafts else None
+        self._runner = Runner(self.model, self._resources, config, self._follow_model, not_static)
+        has_reduce = any(capture.select.reduce is not None for capture in plan)
+        self._runner.is_interrupted = self.listener is not None or has_reduce or calls_back(self.model, kwargs)
 
-    def _require_no_selection(self, reason: str) -> None:
-        if any(want.route != "stock" for want in self.plan):
-            raise ValueError(
-                f"{type(self.model).__name__}.generate {reason}, so it takes only output_attentions=True and "
-                "output_hidden_states=True. Make selections in a forward pass over the tokens that it returns."
-            )
+        mask = self._prompt_mask(prompt, kwargs)
+        self._prompt_length, rows_are_final = mask.shape[1], not has_drafts and (config.num_beams or 1) == 1
+        self._transcript = Transcript(self.model, plan, mask, rows_are_final=rows_are_final)
+        if self.listener is not None or (plan and rows_are_final):
+            after_token = partial(self._after_token, kwargs.get("encoder_outputs"))
+            kwargs["stopping_criteria"] = _NotingFinishes(kwargs["stopping_criteria"], after_token)
 
-    def _hand_over(self, plan: Plan, encoder_outputs: Any, decoding: Decoding, sequences: Tensor) -> None:
-        assert self.listener is not None
-        transcript = decoding.transcript
-        index = len(transcript.finished) - 1
-        values: dict[str, Any]
-        values, spans = transcript.take_latest()
-        tensors = {"values": values, "token_ids": sequences[:, :-1], "mask": transcript.final_mask(index + 1, None)}
-        if index == 0:
-            values |= self._encoder_values(plan, encoder_outputs)
-            self._encoded = {}
-        # After the prompt, a step's one token is its last.
-        series = [want.series._replace(in_output=False) for want in plan if want.key in values]
-        series = [one._replace(tokens="all") if index else one for one in series]
-        source = Source(
-            tuple(series), tensors | self._encoder_tokens, spans, transcript.prompt_mask.shape[1], self._tokenizer
-        )
-        steps = [Step(index, sequences[:, -1].clone(), transcript.finished[-1].clone(), source)]
-        # The loop waits in the listener, and must not keep the step alive meanwhile.
-        del values, tensors, source
-        self.listener(steps)
+        edits = tuple(one for one in self.edits if one.point.side != "encoder")
+        most_read = mask.shape[1] + (config.max_length or 0) - prompt.shape[1] - 1
+        self._cursor = Cursor(Text(mask.shape[1], mask, is_whole=False), None, most_read)
+        require_positions_fit(edits, self._cursor, mask.shape[1])
+        self._changes = changes_for(edits, self._cursor, Cursor())
+        has_function = any(isinstance(edit, Apply) for one in edits for edit in one.edits)
+        self._calls_functions = has_function or self._runner.has_hooks()
+        self._cursor.is_steady = not (self._runner.is_interrupted or self._calls_functions)
 
-    def _encoder_values(self, plan: Plan, encoder_outputs: Any) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for want in (want for want in plan if want.series.side == "encoder"):
-            encoded = self._encoded.get(want.key) or encoder_outputs.get(want.point)
-            if encoded and want.route != "stock" and want.key not in self._encoded:
-                encoded = select_late(want, encoded, Reading(None).view(want))
-            values |= {want.key: encoded} if encoded else {}
-        return values
+    def _after_token(self, encoder_outputs: Any, sequences: Tensor, is_done: Tensor) -> None:
+        transcript = self._transcript
+        transcript.stops.append(is_done)
+        if self.listener is not None and (steps := self.result.latest_step(transcript, sequences, encoder_outputs)):
+            self.listener(steps)
 
-    def _gathered(
-        self, plan: Plan, decoding: Decoding, result: Any, new_tokens: int, kwargs: dict[str, Any]
-    ) -> tuple[dict[str, Any], Source]:
-        transcript, beam_indices = decoding.transcript, result.get("beam_indices")
-        prompt_length = transcript.prompt_mask.shape[1]
-        decoding.accept_drafts(prompt_length + new_tokens - 1)
-        mask = transcript.final_mask(new_tokens, beam_indices)
-        steps, spans = transcript.close(mask)
-        values = self._encoder_values(plan, kwargs.get("encoder_outputs"))
-        for want in (want for want in plan if want.series.side == "decoder"):
-            if want.series.tokens != "all" or any(one is not None for step in steps[want.key] for one in step):
-                values[want.key] = steps[want.key]
-        for want in plan:
-            if not any(other.point == want.point and other.key in values for other in plan):
-                raise missing(self.model, want.point)
+    def _accept_drafts(self, end: int) -> None:
+        """Keep the last pass's tokens up to `end`, as the steps that plain decoding would have taken."""
+        if self._draft is not None:
+            (values, read, windows), self._draft = self._draft, None
+            first_end = max(read.start + 1, self._prompt_length)
+            for stop in range(first_end, end + 1):
+                step = range(read.start if stop == first_end else stop - 1, stop)
+                self._transcript.add_step(values, read, step, windows)
 
-        tensors: dict[str, Any] = {"token_ids": result["sequences"][:, :-1], "mask": mask, **self._encoder_tokens}
-        if beam_indices is not None:
-            tensors |= {"rows": beam_indices.clamp(min=0).long(), "beams": len(transcript.prompt_mask)}
-        series = tuple(want.series for want in plan if want.key in values)
-        source = Source(series, tensors, spans, prompt_length, self._tokenizer)
-        if not decoding.prompt_is_aligned:
-            source.problem = f"{type(self.model).__name__} read other tokens than its prompt"
-            if any(want.series.tokens != "all" for want in plan):
-                raise ValueError(f"{source.problem}, so it takes only tokens='all'.")
-        return values, source
+    def _positions_read(self, kwargs: dict[str, Any]) -> range:
+        tokens = (self._names.shape_in(kwargs) or (0, 1))[1]
+        if self.length is None or self._has_drafts:
+            start = int(past_length(cache_in(kwargs)))
+        else:
+            start = self.length if self._is_prefilling else self.length + 1 - tokens
+        return range(start, start + tokens)
+
+    def _find_offset(self, kwargs: dict[str, Any], read: range) -> None:
+        """A model may read more than the prompt, as with PEFT's virtual tokens. Positions count the caller's."""
+        if self._has_drafts or self._config.prefill_chunk_size or read.stop == self._prompt_length or not self._changes:
+            return
+        self._offset, count = read.stop - self._prompt_length, min(len(read), self._prompt.shape[1])
+        ids, embeds = kwargs.get(self._names.ids), kwargs.get(self._names.embeds)
+        read_last, given = (ids, self._prompt) if embeds is None else (embeds, self.model.get_input_embeddings()(self._prompt))
+        if read_last is None or not count or not torch.equal(read_last[:, -count:], given[:, -count:].to(read_last)):
+            self._require_no_positions(("all", "generated") if self._config.use_cache else ("all",))
+
+    def _require_no_positions(self, allowed: tuple[str, ...]) -> None:
+        for edit in (edit for one in self.edits if one.point.side == "decoder" for edit in one.edits):
+            if not isinstance(edit.tokens, str) or edit.tokens not in allowed:
+                raise ValueError(
+                    f"{type(self.model).__name__} read other tokens than its prompt, so {edit} cannot be placed. "
+                    f"Use tokens={' or '.join(map(repr, allowed))}."
+                )
+
+    def _prompt_mask(self, prompt: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        mask, embeds = kwargs.get(self._names.mask), kwargs.get(self._names.embeds)
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            return mask.clone()
+        length = dropped_mask_length(self._config) or (prompt if embeds is None else embeds).shape[1]
+        return torch.ones(len(prompt), length, dtype=torch.bool, device=prompt.device)
+
+
+class _NotingFinishes(StoppingCriteriaList):
+    """The tokens do not show where a row ended: any criterion may stop it, and its padding may be a real token."""
+
+    def __init__(self, criteria: Any, after_token: Callable[[Tensor, Tensor], None]) -> None:
+        super().__init__(criteria)
+        self._after_token = after_token
+
+    def __call__(self, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        is_done = super().__call__(input_ids, *args, **kwargs)
+        self._after_token(input_ids, is_done)
+        return is_done
 
 
 def _asking(config: Any, keywords: dict[str, Any]) -> Any:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..capture.fields import part_of, setting
 from ..compat.caches import cache_in, past_length
+from ..points.model import Model
+from ..points.stacks import part_of, setting
 from .inputs import InputNames
 
 # Some tables begin with rows that no position uses.
@@ -29,7 +30,7 @@ def require_prompt(prompt: Any, embeds: Any) -> None:
 class Limits:
     """The vocabulary, the positions and the cache capacity of one call's decoder."""
 
-    def __init__(self, model: Any, capacity: int | None) -> None:
+    def __init__(self, model: Model, capacity: int | None, settings: Any) -> None:
         config = model.config.get_text_config(decoder=True)
         decoder = part_of(model, "get_decoder") if model.config.is_encoder_decoder else model
         tokens = part_of(decoder, "get_input_embeddings")
@@ -37,6 +38,13 @@ class Limits:
         self._name = type(model).__name__
         self._capacity = capacity
         self._vocabulary: int | None = getattr(tokens, "num_embeddings", None)
+        # A step reads what was chosen from the logits, or padding. While neither can be too large, it is not checked,
+        # which would make the host wait for the device.
+        padding = settings.pad_token_id if settings.pad_token_id is not None else settings.eos_token_id
+        padding = torch.as_tensor(0 if padding is None else padding).flatten()[:1].tolist()
+        self._ids_may_pass = not all(0 <= token < (self._vocabulary or 0) for token in padding)
+        # The last position, less the number of tokens.
+        self._position_offset: int | None = None
         # Rotary angles are computed, so they have no last position.
         self._positions: int | None = None
         if not getattr(config, "rope_parameters", None):
@@ -50,7 +58,7 @@ class Limits:
             for module in decoder.modules()
         )
 
-    def check(self, inputs: dict[str, Any]) -> str | None:
+    def check(self, inputs: dict[str, Any], *, is_prompt: bool) -> str | None:
         """Raise if the inputs pass a limit. If they may pass one, return a reason to run them uncompiled."""
         ids, embeds, cache = inputs.get(self._names.ids), inputs.get(self._names.embeds), cache_in(inputs)
         tokens = embeds if ids is None else ids
@@ -58,7 +66,7 @@ class Limits:
             return None
         if tokens.shape[1] == 0:
             raise ValueError("The cache already holds the whole prompt. Pass at least one token that it has not seen.")
-        if ids is not None and ids.ndim == 2 and self._vocabulary is not None:
+        if ids is not None and ids.ndim == 2 and self._vocabulary is not None and (is_prompt or self._ids_may_pass):
             self._check_ids(ids, self._vocabulary)
         if self._capacity is None and self._positions is None:
             return None
@@ -70,7 +78,9 @@ class Limits:
                 f"{length}. Raise its max_cache_len, lower max_new_tokens, or pass no cache."
             )
         positions = inputs.get(self._names.positions)
-        last = length - 1 if positions is None else int(positions.max())
+        if is_prompt or self._position_offset is None or length + self._position_offset >= (self._positions or 0):
+            self._position_offset = -1 if positions is None or not self._positions else int(positions.max()) - length
+        last = length + self._position_offset
         if self._positions is None or last < self._positions:
             return None
         if self._positions_are_learned:
@@ -79,6 +89,10 @@ class Limits:
                 "Shorten the prompt or lower max_new_tokens."
             )
         return f"the text has passed the {self._positions} positions that {self._name} declares."
+
+    def note_logits(self, outputs: Any) -> None:
+        logits = getattr(outputs, "logits", None)
+        self._ids_may_pass |= logits is None or logits.shape[-1] > (self._vocabulary or 0)
 
     def _check_ids(self, ids: Tensor, vocabulary: int) -> None:
         for token in torch.stack(ids.aminmax()).tolist():

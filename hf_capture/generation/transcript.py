@@ -6,32 +6,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.budget import estimate, require_room
-from ..capture.call import stock_layout
-from ..capture.gathering import Found, Reading, select_late
-from ..capture.plan import Plan, Want
-from ..capture.select import Select
+from ..capture.forward import stock_layout
+from ..capture.passes import Pass, Values, select_late
 from ..capture.views import View
 from ..compat.memory import NEGLIGIBLE_BYTES
-from ..trace.joining import join, last_positions
+from ..points.model import Model
+from ..request.memory import estimate, require_room
+from ..request.plan import Capture, Plan
+from ..request.select import Select
+from ..request.tokens import ENDLESS, as_columns, counted_from_end, overlap, possible_positions
+from ..trace.joining import join
 from ..trace.source import Span
-from .tokens import as_columns, counted_from_end, overlap, possible_positions
+from ..trace.tokens import Text, chosen_by, counts_from_end
 
 Layers = tuple[Any, ...]
+Steps = dict[str, tuple[Layers, ...]]
+Spans = dict[str, tuple[Span, ...]]
 
 
 class _Log:
     """The steps of one series."""
 
-    def __init__(self, want: Want, prompt_mask: Tensor) -> None:
-        self.want = want
-        self.possible = possible_positions(want.series.tokens, prompt_mask)
+    def __init__(self, capture: Capture, prompt_mask: Tensor) -> None:
+        self.capture = capture
+        self.possible = possible_positions(capture.series.tokens, prompt_mask)
         self.steps: list[Layers] = []
         self.spans: list[Span] = []
-        self.in_step = _for_steps(want)
+        self.in_step = _for_steps(capture)
 
     def add(self, values: Layers | None, positions: range, end: int) -> None:
-        self.steps.append((None,) * len(self.want.series.layers or (0,)) if values is None else values)
+        self.steps.append((None,) * len(self.capture.series.layers or (0,)) if values is None else values)
         self.spans.append(Span(range(0) if values is None else positions, end))
 
     def keep(self, step: int, selected: range) -> None:
@@ -39,7 +43,7 @@ class _Log:
         held, end = self.spans[step]
         kept = overlap(selected, held) if held.step == 1 else held[: len(overlap(held, range(selected.stop)))]
         if len(kept) < len(held):
-            view = View(self.want.series, Select(), as_columns(kept, held) if kept else None, None)
+            view = View(self.capture.series, Select(), as_columns(kept, held) if kept else None, None)
             self.steps[step] = tuple(
                 None if value is None or not kept else view.narrow(value) for value in self.steps[step]
             )
@@ -47,16 +51,19 @@ class _Log:
 
 
 class Transcript:
-    def __init__(self, model: Any, plan: Plan, prompt_mask: Tensor, *, rows_are_final: bool) -> None:
+    def __init__(self, model: Model, plan: Plan, prompt_mask: Tensor, *, rows_are_final: bool) -> None:
         """`rows_are_final` is false under beam search, where any step may end up last in a returned sequence."""
         self._model, self._rows_are_final = model, rows_are_final
         self.prompt_mask = prompt_mask
         self._batch = len(prompt_mask)
-        self._logs = [_Log(want, prompt_mask) for want in plan if want.series.side == "decoder"]
-        self._plan = tuple(log.want for log in self._logs)
+        self._logs = [_Log(capture, prompt_mask) for capture in plan if capture.series.side == "decoder"]
+        self._plan = tuple(log.capture for log in self._logs)
         self._unchecked: Counter[torch.device] = Counter()
-        # After each step, the rows that have finished.
-        self.finished: list[Tensor] = []
+        self._later_plan = self._plan_for(range(prompt_mask.shape[1], ENDLESS))
+        self.prompt_is_aligned = True
+        # For each new token, the rows whose stopping criteria were met.
+        self.stops: list[Tensor] = []
+        self._streamed: tuple[int, Tensor, Tensor] | None = None
 
     def require_room_for(self, read: range, steps: int) -> None:
         """Check the prompt and the steps that are sure to come. The others are checked as they come."""
@@ -64,18 +71,21 @@ class Transcript:
         sizes = self._estimate(read, read.stop) + self._estimate(later, read.stop + steps // 2)
         require_room(sizes, "This capture")
 
-    def prompt_pass(self, read: range) -> tuple[Plan, Reading]:
+    def prompt_pass(self, read: range) -> Pass:
         """The prompt is selected from inside the model, so that nothing else is computed."""
-        wanted = [(log.want, positions) for log in self._logs if (positions := overlap(log.possible, read))]
-        columns: Any = {want.key: as_columns(positions, read) for want, positions in wanted}
-        return tuple(want for want, _ in wanted), Reading((self._batch, len(read)), columns, generating=True)
+        wanted = [(log.capture, positions) for log in self._logs if (positions := overlap(log.possible, read))]
+        columns: Any = {capture.key: as_columns(positions, read) for capture, positions in wanted}
+        this = Pass(tuple(capture for capture, _ in wanted), (self._batch, len(read)), columns, generating=True)
+        this.end = read.stop
+        return this
 
-    def add_prompt(self, found: Found, read: range) -> None:
+    def add_prompt(self, found: Values, read: range) -> None:
         for log in self._logs:
-            log.add(found.get(log.want.key), overlap(log.possible, read), read.stop)
+            log.add(found.get(log.capture.key), overlap(log.possible, read), read.stop)
 
-    def join_prompt(self) -> None:
-        """Chunked prefill counts as one step, with every chunk's rows."""
+    def join_prompt(self, length: int | None) -> None:
+        """Chunked prefill counts as one step, with every chunk's rows. `length` is the number of tokens read."""
+        self.prompt_is_aligned = length == self.prompt_mask.shape[1]
         for log in self._logs:
             if len(log.steps) > 1:
                 end = log.spans[-1].end
@@ -85,31 +95,35 @@ class Transcript:
                     log.add(None, range(0), end)
                     continue
                 steps, spans = zip(*chunks, strict=True)
-                layers = tuple(_joined(log.want, parts, spans, end) for parts in zip(*steps, strict=True))
+                layers = tuple(_joined(log.capture, parts, spans, end) for parts in zip(*steps, strict=True))
                 log.add(layers, overlap(log.possible, range(spans[0].positions[0], end)), end)
 
-    def step_plan(self, new: range) -> Plan:
-        """What a step computes. The rest of a selection is made on the host, so that it never causes a compile."""
-        return tuple(log.in_step for log in self._logs if overlap(log.possible, new))
+    def step_plan(self, read: range) -> Plan:
+        """What a step computes. It is the same at each, so that one recording serves. The host does the rest."""
+        return self._later_plan if read.start >= self.prompt_mask.shape[1] else self._plan_for(range(read.start, ENDLESS))
 
-    def add_step(self, found: Found, read: range, step: range, windows: list[int | None] | None = None) -> None:
+    def keys_wanted_at(self, read: range) -> set[str]:
+        return {log.capture.key for log in self._logs if overlap(log.possible, read)}
+
+    def add_step(self, found: Values, read: range, step: range, windows: list[int | None] | None = None) -> None:
         """Add the tokens of `step`, out of those that the pass read. `windows` is each layer's sliding window."""
         for log in self._logs:
-            want, values = log.want, found.get(log.want.key)
+            capture, values = log.capture, found.get(log.capture.key)
             # Without a cache every step reads the whole text, and stock returns all of it.
-            given = step if want.series.tokens == "all" or step.stop <= self.prompt_mask.shape[1] else step[-1:]
+            given = step if capture.series.tokens == "all" or step.stop <= self.prompt_mask.shape[1] else step[-1:]
             positions = overlap(log.possible, given)
             if values is None or not positions:
                 log.add(None, positions, step.stop)
                 continue
-            if windows is not None and want.series.key_side == "decoder":
-                values = _without_later_keys(want, values, read.stop - step.stop, len(step), windows)
+            if windows is not None and capture.series.key_side == "decoder":
+                values = _without_later_keys(capture, values, read.stop - step.stop, len(step), windows)
             columns = as_columns(positions, read)
-            if want.route == "late":
-                values = select_late(want, values, View(want.series, want.select, columns, (self._batch, len(read))))
-            elif columns is not None or want.select.storing != Select().storing:
-                cut = View(want.series, Select(), columns, (self._batch, len(read)))
-                store = View(want.series, want.select, None, None)
+            if capture.route == "late":
+                view = View(capture.series, capture.select, columns, (self._batch, len(read)), end=step.stop)
+                values = select_late(capture, values, view)
+            elif columns is not None or not _is_stored(log.in_step, capture, values):
+                cut = View(capture.series, Select(), columns, (self._batch, len(read)))
+                store = View(capture.series, capture.select, None, None, end=step.stop)
                 values = tuple(None if value is None else store.finish(cut.narrow(value)) for value in values)
             log.add(values, positions, step.stop)
             self._forget_old_step(log)
@@ -120,34 +134,58 @@ class Transcript:
         prompt, device = self.prompt_mask.bool(), self.prompt_mask.device
         if beam_indices is not None:
             return torch.cat([prompt[beam_indices[:, 0].to(device)], (beam_indices[:, 1:] >= 0).to(device)], 1)
-        if not self.finished or new_tokens < 2:
+        if not self.stops or new_tokens < 2:
             return torch.cat([prompt, prompt.new_ones(len(prompt), new_tokens - 1)], 1)
-        return torch.cat([prompt, ~torch.stack(self.finished[: new_tokens - 1], 1).to(device)], 1)
+        return torch.cat([prompt, torch.stack(self.stops[: new_tokens - 1], 1).to(device).cumsum(1) == 0], 1)
 
-    def take_latest(self) -> tuple[dict[str, tuple[Layers, ...]], dict[str, tuple[Span, ...]]]:
-        """As `close`, for the one step that a stream has not handed over yet. It is not kept."""
-        steps: dict[str, tuple[Layers, ...]] = {log.want.key: (log.steps.pop(),) for log in self._logs}
+    def wait_for_copies(self) -> None:
+        device = self.prompt_mask.device
+        if device.type == "cuda" and any(log.in_step.step_device is not None for log in self._logs):
+            torch.cuda.current_stream(device).synchronize()
+
+    def take_latest(self) -> tuple[int, Steps, Spans, Tensor, Tensor] | None:
+        """For a stream: the step's number, what `close` gives, the mask and the finished rows. Nothing is kept."""
+        is_done = self.stops.pop()
+        if self._streamed is None:
+            self._streamed = 0, self.prompt_mask.bool(), is_done
+        elif self._streamed[2].all():
+            return None
+        else:
+            index, mask, finished = self._streamed
+            self._streamed = index + 1, torch.cat([mask, ~finished[:, None].to(mask.device)], 1), finished | is_done
         self._unchecked.clear()
-        return steps, {log.want.key: (log.spans.pop(),) for log in self._logs}
+        self.wait_for_copies()
+        steps: Steps = {log.capture.key: (log.steps.pop(),) for log in self._logs}
+        spans: Spans = {log.capture.key: (log.spans.pop(),) for log in self._logs}
+        return self._streamed[0], steps, spans, *self._streamed[1:]
 
-    def close(self, mask: Tensor) -> tuple[dict[str, tuple[Layers, ...]], dict[str, tuple[Span, ...]]]:
+    def close(self, mask: Tensor, new_tokens: int) -> tuple[Steps, Spans]:
         """Now that the text is whole, resolve what counts from its end. Gives each series' steps and their spans."""
         for log in self._logs:
-            tokens = log.want.series.tokens
-            lasts = set(last_positions(mask).flatten().tolist()) if tokens == "last" else set()
+            if self._rows_are_final:
+                # A loop that defers its check runs one pass too many.
+                del log.steps[new_tokens:], log.spans[new_tokens:]
+            if not counts_from_end(log.capture.series.tokens):
+                continue
+            chosen = chosen_by(log.capture.series.tokens, Text(self.prompt_mask.shape[1], mask))
+            lasts = set(chosen.flatten().tolist()) if isinstance(chosen, Tensor) else set()
             for step, (held, _) in enumerate(list(log.spans)):
-                if isinstance(tokens, slice):
-                    log.keep(step, range(mask.shape[1])[tokens])
-                elif tokens == "last" and lasts.isdisjoint(held):
+                if isinstance(chosen, slice):
+                    log.keep(step, range(mask.shape[1])[chosen])
+                elif lasts.isdisjoint(held):
                     log.keep(step, range(0))
-        steps = {log.want.key: tuple(stock_layout(log.want, step) for step in log.steps) for log in self._logs}
-        return steps, {log.want.key: tuple(log.spans) for log in self._logs}
+        steps = {log.capture.key: tuple(stock_layout(log.capture, step) for step in log.steps) for log in self._logs}
+        return steps, {log.capture.key: tuple(log.spans) for log in self._logs}
+
+    def _plan_for(self, positions: range) -> Plan:
+        return tuple(log.in_step for log in self._logs if overlap(log.possible, positions))
 
     def _forget_old_step(self, log: _Log) -> None:
-        latest = counted_from_end(log.want.series.tokens)
-        if latest is not None and self._rows_are_final and (old := len(log.steps) - 1 - latest) > 0:
-            ends_a_row = old < len(self.finished) and not torch.equal(self.finished[old], self.finished[old - 1])
-            if not (ends_a_row and log.want.series.tokens == "last"):
+        """One more is kept than can be selected, in case the loop takes a pass back."""
+        latest = counted_from_end(log.capture.series.tokens)
+        if latest is not None and self._rows_are_final and (old := len(log.steps) - 2 - latest) > 0:
+            may_end_a_row = log.capture.series.tokens == "last" and self._batch > 1 and old < len(self.stops)
+            if not (may_end_a_row and (self.stops[old] & ~self.stops[old - 1]).any()):
                 log.keep(old, range(0))
 
     def _watch_memory(self, step: range) -> None:
@@ -159,31 +197,40 @@ class Transcript:
                 self._unchecked.clear()
 
     def _estimate(self, read: range, keys: int) -> Counter[torch.device]:
-        queries = {log.want.key: len(overlap(log.possible, read)) for log in self._logs}
+        queries = {log.capture.key: len(overlap(log.possible, read)) for log in self._logs}
         for log in self._logs:
-            queries[log.want.key] = min(queries[log.want.key], counted_from_end(log.want.series.tokens) or len(read))
-        plan = tuple(want for want in self._plan if queries[want.key])
+            queries[log.capture.key] = min(queries[log.capture.key], counted_from_end(log.capture.series.tokens) or len(read))
+        plan = tuple(capture for capture in self._plan if queries[capture.key])
         return estimate(self._model, plan, self._batch, queries, len(read), keys)
 
 
-def _for_steps(want: Want) -> Want:
-    series = want.series._replace(tokens="all", is_reduced=False, in_output=True)
-    if want.route == "channel":
-        return want._replace(series=series, select=Select(heads=want.select.heads))
-    return want._replace(series=series._replace(heads=None), select=Select(), route="stock")
+def _for_steps(capture: Capture) -> Capture:
+    series = capture.series._replace(tokens="all", is_reduced=False, in_output=True)
+    if capture.route != "channel":
+        return capture._replace(series=series._replace(heads=None), select=Select(), route="stock")
+    is_only_moved = capture.select.reduce is None and capture.select.dtype is None
+    device = capture.select.device if is_only_moved and capture.select.device == torch.device("cpu") else None
+    return capture._replace(series=series, select=Select(heads=capture.select.heads), step_device=device)
 
 
-def _joined(want: Want, parts: Layers, spans: tuple[Span, ...], end: int) -> Tensor | None:
+def _is_stored(in_step: Capture, capture: Capture, values: Layers) -> bool:
+    """Whether the values are already as they are to be kept."""
+    if in_step.step_device is None:
+        return capture.select.storing == Select().storing
+    return all(value is None or value.device == in_step.step_device for value in values)
+
+
+def _joined(capture: Capture, parts: Layers, spans: tuple[Span, ...], end: int) -> Tensor | None:
     if parts[0] is None:
         return None
     first_key = min(span.end - part.shape[-1] for part, span in zip(parts, spans, strict=True))
-    return join(want.series, parts, spans, range(first_key, end))
+    return join(capture.series, parts, spans, range(first_key, end))
 
 
-def _without_later_keys(want: Want, values: Layers, later: int, queries: int, windows: list[int | None]) -> Layers:
+def _without_later_keys(capture: Capture, values: Layers, later: int, queries: int, windows: list[int | None]) -> Layers:
     """Keep the keys that the step would have seen if it had been read alone."""
     kept = []
-    for weights, layer in zip(values, want.series.numbers_for(values), strict=True):
+    for weights, layer in zip(values, capture.series.numbers_for(values), strict=True):
         window = windows[layer] if queries == 1 and layer < len(windows) else None
         end = 0 if weights is None else weights.shape[-1] - later
         kept.append(None if weights is None else weights[..., max(0, end - (window or end)) : end])

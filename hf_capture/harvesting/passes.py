@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ..capture.early_stop import STOP_EARLY
-from ..capture.fields import setting
-from ..capture.keywords import STANDARD_POINTS, read_request
-from ..capture.plan import resolve
-from ..capture.select import Select
-from ..runtime.kernels import fastest_linears
+from ..cpu.kernels import fastest_linears
+from ..points.stacks import setting
+from ..points.point import STANDARD_POINTS
+from ..request.keywords import read_request
+from ..request.plan import resolve
+from ..request.select import Select
 from ..trace.entry import Entry
 from ..trace.trace import Trace
 from .layout import Kept
@@ -29,7 +30,7 @@ class Passes:
         self._model, self.new_tokens = model, new_tokens or 0
         self._has_encoder = "decoder_input_ids" in model._capture_parameters
         _require_fit(model, keywords, self.new_tokens)
-        request = read_request(keywords, model._capture_site.extra_points)
+        request = read_request(keywords, model._capture_table.extra_points)
         if request.is_empty():
             raise ValueError(
                 "Nothing is selected. Say what to keep, such as output_hidden_states=3 or --hidden-states 3."
@@ -134,7 +135,7 @@ class Passes:
 
 
 def _require_fit(model: Any, keywords: dict[str, Any], new_tokens: int) -> None:
-    points = (*STANDARD_POINTS, *model._capture_site.extra_points)
+    points = (*STANDARD_POINTS, *model._capture_table.extra_points)
     known = ("capture", *(f"output_{point}" for point in points), *_COMPILE_KEYWORDS)
     if unknown := [name for name in keywords if name not in known]:
         raise TypeError(f"harvest has no keyword {unknown[0]!r}. Besides its own, it takes {', '.join(known)}.")

@@ -8,18 +8,21 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, GenerationMixin
 
-from ..capture.edit_plan import place_edits, require_inputs_fit
-from ..capture.keywords import STANDARD_POINTS, Request, read_request
-from ..capture.plan import resolve
 from ..compat import modules
 from ..compat.caches import STATIC_IMPLEMENTATIONS
 from ..compat.decorators import with_own_code
 from ..compat.generation import ENCODING_METHOD
-from ..generation.call import LOOP_POINTS, GenerateCall, current_call
-from ..generation.decoding import running_decoding
+from ..generation.call import Generation, current_call
 from ..generation.limits import require_prompt
-from ..generation.stepper import UNCOMPILED
+from ..generation.result import LOOP_POINTS
+from ..generation.runner import UNCOMPILED
 from ..generation.streaming import Step, steps_of
+from ..points.model import Model
+from ..points.point import STANDARD_POINTS
+from ..request.keywords import Request, read_request
+from ..request.placing import place_edits, require_rows_fit
+from ..request.plan import resolve
+from ..trace.tokens import counts_from_end
 from .state import state_of
 
 Method = Callable[..., Any]
@@ -27,9 +30,20 @@ Method = Callable[..., Any]
 _LISTENER = "_capture_listener"
 
 
-def _call_of(model: Any) -> GenerateCall:
+def _new_call(model: Model, *request: Any) -> Generation:
+    state = state_of(model)
+    return Generation(model, state.resources, partial(state.keep_installed, model), *request)
+
+
+def _call_of(model: Model) -> Generation:
     """A loop that is called directly has no `generate` around it."""
-    return current_call(model) or GenerateCall(model, state_of(model).decoder)
+    call = current_call(model)
+    return _new_call(model) if call is None or call.is_decoding else call
+
+
+def _decoding(model: object) -> Generation | None:
+    call = current_call(model)
+    return call if call is not None and call.is_decoding else None
 
 
 def _in_decoding(name: str, *, has_drafts: bool = False) -> Method:
@@ -78,12 +92,21 @@ class DecodingMixin:
 
     def _prefill(self, *args: Any, **kwargs: Any) -> Any:
         stock_prefill = partial(super()._prefill, *args, **kwargs)  # type: ignore[misc]
-        decoding = running_decoding(self)
-        return stock_prefill() if decoding is None else decoding.prefill(stock_prefill)
+        call = _decoding(self)
+        return stock_prefill() if call is None else call.prefill(stock_prefill)
 
-    def _valid_auto_compile_criteria(self, *args: Any, **kwargs: Any) -> bool:
-        """Stock never compiles this model: `forward` sends each step to ours."""
-        return False
+    def _valid_auto_compile_criteria(self: Any, *args: Any, **kwargs: Any) -> bool:
+        """On a GPU, later Transformers then check for the end one step late, so that the host need not wait."""
+        call = _decoding(self)
+        return call is not None and self.device.type == "cuda" and call.may_defer_stopping()
+
+    def get_compiled_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stock never compiles a step of this model: `forward` sends each to ours."""
+        return self.__call__ if _decoding(self) else super().get_compiled_call(*args, **kwargs)  # type: ignore[misc]
+
+    def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _require_nothing_of_ours(self, "generate_batch", kwargs)
+        return super().generate_batch(*args, **kwargs)  # type: ignore[misc]
 
 
 setattr(DecodingMixin, ENCODING_METHOD, _encoding)
@@ -93,7 +116,7 @@ def capturing_generate(generate: Method) -> Method:
     @wraps(generate)
     def with_capture(self: Any, *args: Any, **kwargs: Any) -> Any:
         outer = current_call(self)
-        if outer is not None and (outer.plan or outer.edits or outer.listener) and running_decoding(self) is None:
+        if outer is not None and (outer.plan or outer.edits or outer.listener) and not outer.is_decoding:
             # A subclass's `generate` is calling this one, and has already opened the call.
             return generate(self, *args, **kwargs)
         prompt = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
@@ -113,10 +136,11 @@ def capturing_generate(generate: Method) -> Method:
             (one for one in (prompt, kwargs.get("inputs_embeds"), kwargs.get(self.main_input_name)) if one is not None),
             None,
         )
-        require_inputs_fit(edits, None if rows is None else len(rows), None)
+        if rows is not None:
+            require_rows_fit(edits, len(rows))
         request, kwargs = _take_request(self, settings, kwargs)
         plan = resolve(self, request, generating=True)
-        call = GenerateCall(self, state.decoder, plan, edits, kwargs.get("tokenizer"), listener)
+        call = _new_call(self, plan, edits, kwargs.get("tokenizer"), listener)
 
         attention = modules.attention_implementation(self.config)
         try:
@@ -125,24 +149,56 @@ def capturing_generate(generate: Method) -> Method:
         finally:
             modules.restore_attention_implementation(self.config, attention)
         result = call.finish(result)
-        if not call.loops and not call.has_inner_call and not settings.get("disable_compile"):
+        if not call.result.loops and not call.has_inner_call and not settings.get("disable_compile"):
             own = "custom_generate" if kwargs.get("custom_generate") else f"{type(self).__name__}.generate"
             strict = bool(getattr(settings.get("compile_config"), "fullgraph", False))
-            state.decoder.journal.fall_back(UNCOMPILED, f"{own} brings its own decoding loop.", strict=strict)
+            state.resources.blocks.log.fall_back(UNCOMPILED, f"{own} brings its own decoding loop.", strict=strict)
         return result
 
     return with_capture
 
 
-def announcing_inputs(prepare_inputs: Method) -> Method:
+class AnnouncingInputs:
+    """`prepare_inputs_for_generation`, which tells the call that the loop's pass comes next.
+
+    It is a descriptor, because PEFT puts its own method on the instance.
+    """
+
+    _NAME = "prepare_inputs_for_generation"
+
+    def __init__(self, method: Method) -> None:
+        self._method = _announcing(method)
+
+    def __get__(self, model: Any, owner: type) -> Any:
+        if model is None or self._NAME not in vars(model):
+            return self._method.__get__(model, owner)
+        own = vars(model)[self._NAME]
+
+        @wraps(own)
+        def announced(*args: Any, **kwargs: Any) -> Any:
+            return _announced(model, own(*args, **kwargs))
+
+        return announced if _decoding(model) else own
+
+    def __set__(self, model: Any, method: Method) -> None:
+        vars(model)[self._NAME] = method
+
+    def __delete__(self, model: Any) -> None:
+        del vars(model)[self._NAME]
+
+
+def _announcing(prepare_inputs: Method) -> Method:
     @wraps(prepare_inputs)
     def announced(self: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = prepare_inputs(self, *args, **kwargs)
-        if (decoding := running_decoding(self)) is not None:
-            decoding.expect_pass()
-        return inputs
+        return _announced(self, prepare_inputs(self, *args, **kwargs))
 
     return announced
+
+
+def _announced(model: Model, inputs: Any) -> Any:
+    if (call := _decoding(model)) is not None:
+        call.pass_is_next = True
+    return inputs
 
 
 def calling_past_users_compile(call: Method) -> Method:
@@ -150,15 +206,23 @@ def calling_past_users_compile(call: Method) -> Method:
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
-            decoding = running_decoding(self)
-            if decoding is not None and decoding.expects_pass() and modules.is_compiled_in_place(self):
+            running = current_call(self)
+            if running is not None and running.pass_is_next and modules.is_compiled_in_place(self):
                 return modules.call_uncompiled(self, args, kwargs)
         return call(self, *args, **kwargs)
 
     return with_own_code(__call__)
 
 
-def _require_streamable(model: Any, settings: dict[str, Any]) -> None:
+def _require_nothing_of_ours(model: Model, method: str, kwargs: dict[str, Any]) -> None:
+    """Stock drops the keywords that it does not know."""
+    points = (*STANDARD_POINTS, *model._capture_table.extra_points)
+    given = [name for name in ("edits", "capture", *(f"output_{point}" for point in points)) if kwargs.get(name) not in (None, False, [], {})]
+    if given:
+        raise ValueError(f"{method} has a loop of its own, which would ignore {given[0]}. Use generate, or stream.")
+
+
+def _require_streamable(model: Model, settings: dict[str, Any]) -> None:
     if not model.can_generate():
         raise TypeError(f"{type(model).__name__} cannot generate, so it has nothing to stream.")
     if settings.get("num_beams", 1) > 1:
@@ -168,26 +232,22 @@ def _require_streamable(model: Any, settings: dict[str, Any]) -> None:
             raise ValueError(f"stream needs a loop that makes one token at a time, so it does not take {name}.")
     if settings.get("output_scores") or settings.get("output_logits"):
         raise ValueError("A step has no scores or logits. Capture the output layer, as in capture={'lm_head': True}.")
-    request = read_request(settings, model._capture_site.extra_points)
+    request = read_request(settings, model._capture_table.extra_points)
     for asked in (*request.outputs.values(), *request.captures.values()):
-        if (
-            asked is not True
-            and isinstance(asked.tokens, slice)
-            and min(asked.tokens.start or 0, asked.tokens.stop or 0) < 0
-        ):
+        if asked is not True and asked.tokens != "last" and counts_from_end(asked.tokens):
             raise ValueError(
                 f"tokens={asked.tokens} counts from an end that a stream does not know. Use tokens='last'."
             )
 
 
-def _settings(model: Any, config: GenerationConfig | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _settings(model: Model, config: GenerationConfig | None, kwargs: dict[str, Any]) -> dict[str, Any]:
     sources = [vars(model.generation_config), {} if config is None else vars(config), kwargs]
     return {name: value for source in sources for name, value in source.items() if value is not None}
 
 
-def _take_request(model: Any, settings: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Request, dict[str, Any]]:
+def _take_request(model: Model, settings: dict[str, Any], kwargs: dict[str, Any]) -> tuple[Request, dict[str, Any]]:
     """The request, and keywords in which stock finds only `True` and `False`."""
-    extras = model._capture_site.extra_points
+    extras = model._capture_table.extra_points
     request = read_request(settings, extras)
     ours = ("capture", *(f"output_{point}" for point in (*STANDARD_POINTS, *extras)))
     kwargs = {name: value for name, value in kwargs.items() if name not in ours}

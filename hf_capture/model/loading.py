@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from ..capture.install import install, uninstall
-from ..capture.taps import stock_class, twin_of
 from ..compat.modules import set_class
+from .install import install, uninstall
 from .mixin import CaptureMixin
 from .state import STATE
+from .twins import stock_class, twin_of
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
@@ -75,7 +75,7 @@ class CaptureModel:
         """Add capture to a loaded model, in place. Wrapping twice changes nothing."""
         _require_model(model, "wrap")
         if not isinstance(model, CaptureMixin):
-            install(model)
+            install(model)  # type: ignore[arg-type]
             set_class(model, twin_of(stock_class(model), CaptureMixin, False))
         return model
 

@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, PreTrainedModel
 
-from ..capture.call import call_with_capture
-from ..capture.paths import capture_points
+from ..capture.forward import call_with_capture
 from ..capture.scope import collecting
-from ..capture.sites import RootSite
-from ..capture.taps import Root, named_as
 from ..compat.compiler import inlined_only, recompile_allowance
 from ..compat.decorators import rebuild, sealed, with_own_code
 from ..compat.modules import STOCK_COMPILED_STATE, named_parameters_of, set_class
-from ..generation.decoding import running_decoding
-from ..runtime.report import CompileReport
-from .decoding_mixin import DecodingMixin, announcing_inputs, calling_past_users_compile, capturing_generate
+from ..compiler.report import CompileReport
+from ..generation.call import current_call
+from ..points.paths import capture_points
+from .decoding_mixin import AnnouncingInputs, DecodingMixin, calling_past_users_compile, capturing_generate
 from .state import STATE, state_of
+from .twins import Root, named_as, stock_class, tap, twin_of
 
 Method = Callable[..., Any]
 
@@ -32,7 +31,6 @@ class CaptureMixin(DecodingMixin, Root):
     `CaptureModel` does this for you. Use the mixin when you are writing a subclass anyway.
     """
 
-    _capture_site: RootSite
     _capture_parameters: tuple[str, ...]
     _capture_replaced: dict[str, Method]
     _capture_forward: Method
@@ -48,6 +46,7 @@ class CaptureMixin(DecodingMixin, Root):
         model_class._capture_replaced = {name: vars(cls).get(name) for name in WRAPPED_METHODS}
         inherited = rebuild(super(CaptureMixin, model_class).forward, collecting)  # type: ignore[misc]
         model_class._capture_inherited_forward = inherited
+        model_class._capture_inherited_from = super(CaptureMixin, model_class).forward  # type: ignore[misc]
         # Transformers and Trainer read these methods' signatures, so each class gets wrappers that show its own.
         if "forward" in vars(cls) or model_class.forward is CaptureMixin.forward:
             own = rebuild(model_class.forward, collecting) if "forward" in vars(cls) else inherited
@@ -57,7 +56,7 @@ class CaptureMixin(DecodingMixin, Root):
         if issubclass(cls, GenerationMixin):
             model_class.__call__ = calling_past_users_compile(model_class.__call__)
             model_class.generate = capturing_generate(model_class.generate)
-            model_class.prepare_inputs_for_generation = announcing_inputs(model_class.prepare_inputs_for_generation)
+            model_class.prepare_inputs_for_generation = AnnouncingInputs(model_class.prepare_inputs_for_generation)
         model_class.__init__ = _installing_init(model_class.__init__)
 
     @classmethod
@@ -75,17 +74,31 @@ class CaptureMixin(DecodingMixin, Root):
         """Reached through `super().forward` from a subclass's own `forward`."""
         return self._capture_inherited_forward(*args, **kwargs)
 
-    def capture_points(self) -> list[str]:
+    def capture_points(self: Any) -> list[str]:
         """Every name that `capture=` takes: the named points, then the patterns, then each module's path."""
         state_of(self).keep_installed(self)
         return capture_points(self)
 
-    def compile_report(self) -> CompileReport:
+    def compile_report(self: Any) -> CompileReport:
         """What the compiler has done for this model's `generate` calls so far.
 
         For your own uses of `torch.compile`, use `hf_capture.watch_compile`.
         """
-        return state_of(self).decoder.journal.snapshot()
+        return state_of(self).resources.blocks.log.snapshot()
+
+    _capture_tap = tap
+
+    def _capture_follow_class(self: Any) -> None:
+        if (stock := stock_class(self)) is not type(self):
+            set_class(self, twin_of(stock, CaptureMixin, False))
+            return
+        model_class: Any = type(self)
+        inherited, earlier = rebuild(super().forward.__func__, collecting), model_class._capture_inherited_forward  # type: ignore[misc]
+        if model_class._capture_inherited_from is not super().forward.__func__:  # type: ignore[misc]
+            model_class._capture_inherited_from = super().forward.__func__  # type: ignore[misc]
+            model_class._capture_inherited_forward = inherited
+            if model_class._capture_forward is earlier:
+                model_class._capture_forward, model_class.forward = inherited, _capturing_forward(inherited)
 
     def __getstate__(self) -> dict[str, Any]:
         dropped = (STATE, *STOCK_COMPILED_STATE)
@@ -102,11 +115,9 @@ def _installing_init(init: Method) -> Method:
 
 
 @inlined_only
-def _prepared(model: Any, *, is_step: bool) -> AbstractContextManager[Any]:
-    """A step of `generate` skips the look at every module, which its first pass has taken."""
+def _prepared(model: Any) -> AbstractContextManager[Any]:
     state = state_of(model)
-    if not is_step:
-        state.keep_installed(model)
+    state.keep_installed(model)
     return recompile_allowance(state.compiled_modules)
 
 
@@ -118,10 +129,13 @@ def _capturing_forward(inner: Method) -> Method:
             return inner(self, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return call_with_capture(self, inner, args, kwargs)
-        decoding = running_decoding(self)
-        with _prepared(self, is_step=decoding is not None and decoding.length is not None):
-            if decoding is not None and decoding.expects_pass() and not args:
-                return decoding.forward(kwargs)
-            return call_with_capture(self, inner, args, kwargs)
+        call = current_call(self)
+        if call is not None and call.pass_is_next and call.length is not None and not args:
+            # A step skips the look at every module, which `generate` has taken.
+            return call.forward(kwargs)
+        with _prepared(self):
+            if call is not None and call.pass_is_next and not args:
+                return call.forward(kwargs)
+            return call_with_capture(self, type(self)._capture_forward, args, kwargs)
 
     return sealed(with_own_code(forward))

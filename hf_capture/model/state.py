@@ -1,31 +1,33 @@
 """What a capturing model keeps that a copy or a pickle of it must not."""
 
 import threading
-from typing import Any
 
-from ..capture.install import install, installed_for
 from ..compat.modules import is_compiled_in_place
-from ..generation.decoder import Decoder
+from ..generation.runner import Resources
+from ..points.model import Model
+from .install import install, installed_for
 
 STATE = "_capture_state"
 
 
 class ModelState:
     def __init__(self) -> None:
-        self.decoder = Decoder()
+        self.resources = Resources()
         # How many submodules the user has compiled.
         self.compiled_modules = 0
         self._installed_for: object = None
         self._lock = threading.Lock()
 
-    def keep_installed(self, model: Any) -> None:
+    def keep_installed(self, model: Model) -> None:
         """Follow changes to the model's modules, or a new layer would be missing from the results."""
         self.compiled_modules = sum(map(is_compiled_in_place, model.modules()))
         with self._lock:
             if self._installed_for != installed_for(model):
+                model._capture_follow_class()
                 install(model)
+                self.resources.blocks.forget_untraceable()
                 self._installed_for = installed_for(model)
 
 
-def state_of(model: Any) -> ModelState:
+def state_of(model: Model) -> ModelState:
     return vars(model).get(STATE) or vars(model).setdefault(STATE, ModelState())

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..capture.install import uninstall
 from ..compat.modules import compiled_module_inside, force_eager_attention, remove_compilation
+from ..compiler.report import CompileReport
+from ..compiler.watching import watch_compile
+from ..model.install import uninstall
 from ..model.mixin import WRAPPED_METHODS, CaptureMixin
-from ..runtime.report import CompileReport
-from ..runtime.watching import watch_compile
 from .comparing import TOLERANCE, assert_same_outputs
 
 
@@ -46,7 +46,7 @@ def assert_capture_matches(
     rtol: float = TOLERANCE,
     atol: float = TOLERANCE,
 ) -> None:
-    """Fail unless attentions, hidden states and all other outputs equal the reference's at real tokens.
+    """Fail unless attentions, hidden states, the cache and all other outputs equal the reference's at real tokens.
 
     The reference is a copy that shares the model's weights: stock, uncompiled and with eager attention.
 

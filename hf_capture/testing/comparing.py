@@ -5,6 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
+
+from ..compat.caches import contents_of
 
 TOLERANCE = 1e-4
 
@@ -20,11 +23,15 @@ def assert_same_outputs(
     """Both must have the same fields, nesting, shapes and dtypes. `mask` is the call's `attention_mask`."""
 
     def compare(ours: Any, theirs: Any, name: str, place: str, mask: Tensor | None) -> None:
-        if isinstance(theirs, Mapping):
+        if isinstance(theirs, Cache):
+            _require(isinstance(ours, Cache), f"{place} is a {type(ours).__name__}, not a cache")
+            for (name, one), (_, other) in zip(*(_states(cache, mask) for cache in (ours, theirs)), strict=True):
+                compare(one, other, "", f"{place}.{name}", None)
+        elif isinstance(theirs, Mapping):
             _require(isinstance(ours, Mapping), f"{place} is a {type(ours).__name__}, not a {type(theirs).__name__}")
             _require(set(ours) == set(theirs), f"{place} has {sorted(ours)}, and the reference has {sorted(theirs)}")
             for key, value in theirs.items():
-                compare(ours[key], value, key, f"{place}.{key}", mask if _reads_prompt(key, theirs) else None)
+                compare(ours[key], value, key, f"{place}.{key}", mask if _reads_prompt(key, theirs) or isinstance(value, Cache) else None)
         elif isinstance(theirs, tuple | list):
             count = len(ours) if isinstance(ours, tuple | list) else 0
             _require(count == len(theirs), f"{place} has {count} entries, and the reference has {len(theirs)}")
@@ -39,6 +46,19 @@ def assert_same_outputs(
             torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, msg=lambda text: f"{place}: {text}")
 
     compare(actual, expected, "", "output", mask)
+
+
+def _states(cache: Cache, mask: Tensor | None) -> list[tuple[str, Any]]:
+    """Keys and values without padding, and any recurrent states. With an encoder, `mask` is the encoder's."""
+    has_encoder, states = hasattr(cache, "cross_attention_cache"), []
+    for name, value, length in contents_of(cache):
+        is_masked = length is not None and has_encoder == name.startswith("cross") and mask is not None
+        if is_masked and mask is not None and length and mask.ndim == 2 and len(value) % len(mask) == 0:
+            real = torch.nn.functional.pad(mask.bool(), (0, length - mask.shape[1]), value=True)
+            real = real[:, length - value.shape[2] :].repeat_interleave(len(value) // len(mask), 0)
+            value = value.transpose(1, 2)[real.to(value.device)] if real.shape[1] == value.shape[2] else value
+        states.append((name, value))
+    return states
 
 
 def _require(condition: bool, message: str) -> None:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from ..compat.memory import require_memory
 from .entry import Entry
-from .joining import has_keys, join, last_positions, take_tokens
+from .joining import has_keys, join, take_tokens
 from .source import UNKNOWN_TOKEN, Series, Source, Span
+from .tokens import Text, chosen_by, is_everything
 from .trace import Trace
 
 
@@ -83,13 +84,12 @@ def _from_one_pass(series: Series, values: tuple[Any, ...], source: Source, mask
 
 
 def _positions_read(series: Series, read: range, mask: Tensor | None, is_known: bool) -> Tensor | None:
-    if series.tokens in ("all", "prompt"):
-        return torch.tensor(read)[None]
-    if not is_known or mask is None:
+    chosen = chosen_by(series.tokens, Text(None, mask[:, read.start :] if is_known and mask is not None else None))
+    if isinstance(chosen, Tensor):
+        return read.start + chosen
+    if not is_everything(chosen) and (not is_known or mask is None):
         return None
-    if isinstance(series.tokens, slice):
-        return torch.tensor(read[series.tokens], dtype=torch.long)[None]
-    return read.start + last_positions(mask[:, read.start :])
+    return torch.tensor(read[chosen], dtype=torch.long)[None]
 
 
 def _from_steps(series: Series, steps: tuple[Any, ...], source: Source, mask: Tensor) -> Iterator[Entry]:
@@ -125,10 +125,8 @@ def _from_steps(series: Series, steps: tuple[Any, ...], source: Source, mask: Te
         remedy = "Read out.attentions step by step, or select fewer layers, heads or tokens."
         require_memory(2 * size, parts[0].device, f"The trace of {series.key}, layer {layer},", remedy)
         value, positions = join(series, parts, spans, range(length)), held.expand(batch, -1)
-        if series.tokens in ("last", "last_prompt"):
-            positions = last_positions(
-                mask[:, : source.prompt_length if series.tokens == "last_prompt" else None]
-            ).cpu()
+        if isinstance(chosen := chosen_by(series.tokens, Text(source.prompt_length, mask)), Tensor):
+            positions = chosen.cpu()
             value = take_tokens(value, series.token_axis, torch.searchsorted(held, positions).clamp(max=len(held) - 1))
         yield _entry(series, layer, value, positions, keyed or (series.is_attention and not series.is_reduced))
 

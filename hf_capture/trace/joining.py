@@ -39,11 +39,6 @@ def join(series: Series, parts: Sequence[Tensor], spans: Sequence[Span], keys: r
     return joined
 
 
-def last_positions(mask: Tensor) -> Tensor:
-    """Each row's last unmasked column, as `[batch, 1]`."""
-    return (mask.bool() * torch.arange(mask.shape[1], device=mask.device)).argmax(1, keepdim=True)
-
-
 def take_tokens(value: Tensor, axis: int, columns: Tensor) -> Tensor:
     """`columns` is `[batch or 1, tokens]`."""
     rows = torch.arange(value.shape[0], device=value.device)[:, None]

@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 from ..compat.compiler import at_trace_time
 from ..compat.outputs import map_tensors, register_container
 from .assembling import assemble
+from .casting import cast
 from .source import Source
 from .trace import Trace
 
@@ -61,8 +62,14 @@ class Traced:
         return dict([(key, value), *others]).items()
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        """The output with its tensors on another device. Accelerate calls this."""
-        return map_tensors(lambda tensor: tensor.to(*args, **kwargs), self)
+        """The output on another device, or with its floats in another dtype. Accelerate calls this."""
+
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.is_floating_point():
+                return cast(tensor, *args, **kwargs)
+            return tensor.to(torch.empty(0, device=tensor.device).to(*args, **kwargs).device)
+
+        return map_tensors(moved, self)
 
     def __reduce__(self: Any) -> tuple[Any, ...]:
         return traced_output, (self._stock_class, dict(OrderedDict.items(self)), self._source)

@@ -1,8 +1,6 @@
 import pytest
 
-from hf_capture.runtime import recording
 from tests.helpers.reference import Pair
-from tests.helpers.tape import TapeRecorder
 
 
 @pytest.fixture(scope="session")
@@ -14,11 +12,3 @@ def llama():
 @pytest.fixture(scope="session")
 def gpt2():
     return Pair.tiny("gpt2")
-
-
-@pytest.fixture
-def tape(monkeypatch):
-    """Sends the CPU down the path of record and replay."""
-    recorder = TapeRecorder()
-    monkeypatch.setattr(recording, "recorder_for", lambda device: recorder)
-    return recorder

@@ -27,13 +27,13 @@ def accelerate_forgets():
 
 
 def test_pipeline(llama):
-    options, runs = {"max_new_tokens": 5, "do_sample": False}, len(llama.backend.runs)
+    options, runs = {"max_new_tokens": 5, "do_sample": False}, llama.compiled_steps
     ours, stock = (
         pipeline("text-generation", model, tokenizer=tiny_tokenizer(), device="cpu")
         for model in (llama.ours, llama.stock)
     )
     assert ours("w5 w9 w30", **options, compile_config=llama.compile_config) == stock("w5 w9 w30", **options)
-    assert len(llama.backend.runs) == runs + 4
+    assert llama.compiled_steps == runs + 4
 
 
 def test_trainer_with_a_loss_on_captured_tensors(tmp_path):

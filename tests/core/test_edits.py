@@ -1,7 +1,7 @@
 """The reference for an edit is the same change made by a plain hook on stock, uncompiled Transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from transformers import AutoModelForSeq2SeqLM
 from hf_capture import Ablate, CaptureModel, Patch, Select, Steer
 from hf_capture.testing import assert_compiles_at_most
 from hf_capture.testing.comparing import assert_same_outputs
+from tests.helpers.hooks import check_edits, hooked
 from tests.helpers.reference import EVERYTHING, Pair
 from tests.helpers.tiny import prompt
 from utils.tiny_models import build, tiny_config
@@ -17,37 +18,6 @@ from utils.tiny_models import build, tiny_config
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 LAYER, MLP, ATTENTION = "model.layers.1", "model.layers.1.mlp", "model.layers.1.self_attn"
 VECTOR = torch.linspace(-2, 2, 32)
-
-
-@contextmanager
-def hooked(model, path, change, positions=None, before=False):
-    """`change(value, position)` gives the new value of one token, for all rows."""
-    seen = 0
-
-    def changed(value):
-        nonlocal seen
-        columns = enumerate(value.unbind(1), seen)
-        seen += value.shape[1]
-        return torch.stack([change(one, at) if positions is None or at in positions else one for at, one in columns], 1)
-
-    def hook(module, args, output):
-        return (changed(output[0]), *output[1:]) if isinstance(output, tuple) else changed(output)
-
-    module = model.get_submodule(path)
-    if before:
-        handle = module.register_forward_pre_hook(lambda module, args: changed(args[0]))
-    else:
-        handle = module.register_forward_hook(hook, prepend=True)
-    with handle:
-        yield
-
-
-def check_edits(pair, inputs, edits, *hooks, compiled=True, **options):
-    with ExitStack() as stack:
-        for hook in reversed(hooks):
-            stack.enter_context(hooked(pair.stock, *hook))
-        ours = {"edits": edits, "disable_compile": not compiled}
-        return pair.check_generate(inputs, compiled, ours, output_logits=True, **options)
 
 
 def zeroed(heads):

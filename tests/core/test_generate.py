@@ -41,9 +41,9 @@ def test_asking_for_tensors_implies_the_stock_output_class(llama):
     "options", [{"return_dict_in_generate": False}, {"output_attentions": False, "output_hidden_states": False}]
 )
 def test_ids_alone_are_compiled_too(llama, options):
-    runs = len(llama.backend.runs)
+    runs = llama.compiled_steps
     assert torch.equal(llama.generate(prompt(7), **options), llama.reference(prompt(7)).sequences)
-    assert len(llama.backend.runs) == runs + 4
+    assert llama.compiled_steps == runs + 4
 
 
 def test_no_attention_mask(pair):
@@ -53,10 +53,10 @@ def test_no_attention_mask(pair):
 def test_options_in_a_generation_config_which_is_left_unchanged(llama):
     config = GenerationConfig(max_new_tokens=5, compile_config=llama.compile_config)
     config.output_attentions = config.output_hidden_states = True
-    before, runs = dict(vars(config)), len(llama.backend.runs)
+    before, runs = dict(vars(config)), llama.compiled_steps
     assert_same_outputs(llama.ours.generate(**prompt(7), generation_config=config), llama.reference(prompt(7)))
     assert vars(config) == before
-    assert len(llama.backend.runs) == runs + 4
+    assert llama.compiled_steps == runs + 4
 
 
 def test_rows_that_finish_early(pair):
@@ -127,7 +127,7 @@ def test_twenty_mixed_calls_compile_at_most_three_times():
     for call in range(20):
         lengths = [draw.randint(5, 250) for _ in range(1 + call % 4)]
         pair.check_generate(prompt(*lengths, seed=call), max_new_tokens=draw.randint(2, 12))
-    assert 1 <= len(pair.backend.graphs) <= 3
+    assert 1 <= pair.graphs <= 3
 
 
 def test_disable_compile(llama):

@@ -8,7 +8,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from hf_capture import FallbackWarning, graphed
-from hf_capture.runtime.graphs import MAX_RECORDINGS
+from hf_capture.replay.graphed import MAX_RECORDINGS
 
 Point = namedtuple("Point", "x y")
 
@@ -129,7 +129,7 @@ def test_a_failed_recording_warns_once_and_stays_right(tape):
 
 
 def test_a_replay_that_differs_warns_once_and_is_not_used(tape):
-    tape.after_replay = lambda outputs: outputs[0].add_(1)
+    tape.after_replay = lambda written: written[0].add_(1)
     function = graphed(lambda x: x * 2)
     with pytest.warns(FallbackWarning, match="gave different outputs") as caught:
         assert [function(torch.tensor(value)).item() for value in (1.0, 2.0, 3.0)] == [2, 4, 6]

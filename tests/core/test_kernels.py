@@ -4,9 +4,9 @@ from torch.nn.functional import linear
 
 from hf_capture.capture import weights
 from hf_capture.compat.decorators import with_own_code
-from hf_capture.runtime import kernels
-from hf_capture.runtime.lowering import product_formula, rewrite
-from hf_capture.runtime.tiled import has_tiled, tiled_linear
+from hf_capture.cpu import kernels
+from hf_capture.cpu.lowering import product_formula, rewrite
+from hf_capture.cpu.tiled import has_tiled, tiled_linear
 from tests.helpers.reference import Pair
 from tests.helpers.tiny import prompt, tiny_model
 

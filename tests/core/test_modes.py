@@ -49,7 +49,7 @@ def test_inputs_embeds(llama):
 
 
 def test_beams_reorder_the_cache_in_place_and_return_it(llama):
-    start, options = len(llama.backend.runs), {"num_beams": 3, "num_return_sequences": 2}
+    start, options = llama.compiled_steps, {"num_beams": 3, "num_return_sequences": 2}
     out = llama.check_generate(prompt(9, 9), **options)
     assert len({tuple(addresses) for addresses in llama.backend.runs[start:]}) == 1
     expected = llama.reference(prompt(9, 9), **options)[CACHE]
@@ -66,10 +66,10 @@ def test_drafts_are_compiled_and_rejected_tokens_are_dropped(llama, drafts):
         assistant.model.layers[2].mlp.down_proj.weight.data *= 0.3
         assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0.0)
         options = {"assistant_model": CaptureModel.wrap(assistant) if drafts == "capturing assistant" else assistant}
-    runs = len(llama.backend.runs)
+    runs = llama.compiled_steps
     out = llama.generate(inputs, max_new_tokens=12, **options)
     assert_same_outputs(out, llama.reference(inputs, max_new_tokens=12))
-    assert len(llama.backend.runs) > runs
+    assert llama.compiled_steps > runs
 
 
 def test_router_logits_for_every_token():
@@ -82,7 +82,7 @@ def test_router_logits_for_every_token():
         torch.testing.assert_close(
             trace.router_logits[layer], logits.view(2, 13, 4) * trace.mask[..., None], rtol=1e-4, atol=1e-4
         )
-    assert [step[0].shape for step in out.router_logits] == [(18, 4)] + [(2, 4)] * 4 and len(pair.backend.runs) == 4
+    assert [step[0].shape for step in out.router_logits] == [(18, 4)] + [(2, 4)] * 4 and pair.compiled_steps == 4
     last = pair.ours(
         trace.token_ids, trace.mask.long(), positions, output_router_logits=Select(layers=1, tokens="last")
     )
@@ -107,7 +107,7 @@ def test_half_precision_is_as_close_to_float32_as_stocks(dtype, backend):
         ours = torch.stack(list(getattr(trace, member).values()))
         errors = [(values - torch.stack(truth[member])).abs().mean() for values in (ours, torch.stack(stock[member]))]
         assert ours.dtype == dtype and errors[0] < 1.5 * errors[1]
-    assert len(pair.backend.runs) == 11
+    assert pair.compiled_steps == 11
 
 
 def test_a_loop_of_the_users_own(llama):

@@ -93,4 +93,4 @@ def test_a_registered_point_while_generating(model):
     pair = Pair(model, None)
     trace = pair.generate(prompt(7), capture={"mlps": 1, "model.layers.1.mlp": True}).trace
     torch.testing.assert_close(trace.captured["mlps"], {1: trace.captured["model.layers.1.mlp"]})
-    assert len(pair.backend.runs) == 4
+    assert pair.compiled_steps == 4

@@ -102,7 +102,7 @@ def test_queries_and_keys_are_after_rope_and_not_repeated(attention, family):
     )
     captured = [trace.captured[point][1] for point in ("queries", "keys", "values")]
     torch.testing.assert_close(captured, [query[:, :, [2, 1]], key, value], **CLOSE)
-    assert list(trace.captured["keys"]) == [1] and len(pair.backend.runs) == 4
+    assert list(trace.captured["keys"]) == [1] and pair.compiled_steps == 4
 
 
 def test_reduce_sees_no_cache_padding_and_a_changed_closure_is_never_stale():
@@ -120,7 +120,7 @@ def test_reduce_sees_no_cache_padding_and_a_changed_closure_is_never_stale():
             (full.amax(-1) * scale).double(),
             **CLOSE,
         )
-    assert widths == [9, 10, 11, 12, 13] * 3 and len(pair.backend.graphs) == 2
+    assert widths == [9, 10, 11, 12, 13] * 3 and pair.graphs == 2
 
 
 def test_a_reduce_that_keeps_the_keys_and_works_in_place(llama):

@@ -21,13 +21,13 @@ def stream(pair, inputs, **options):
 def test_steps_hold_what_generate_gives(llama, options):
     inputs = prompt(9, 4)
     options = {**options, "eos_token_id": llama.generate(inputs, **options).sequences[0, 10].item()}
-    out, runs = llama.generate(inputs, **options), len(llama.backend.runs)
+    out, runs = llama.generate(inputs, **options), llama.compiled_steps
     steps = list(stream(llama, inputs, **options))
     assert torch.equal(torch.stack([step.token_ids for step in steps], 1), out.sequences[:, 9:])
     assert [step.finished.tolist() for step in steps[:3]] == [[False, False], [True, False], [True, False]]
     torch.testing.assert_close(torch.cat([step.hidden_states[2] for step in steps], 1), out.trace.hidden_states[2])
     torch.testing.assert_close(steps[3].attentions[1], out.trace.attentions[1][:, :, 11:12, :12])
-    assert len(llama.backend.runs) == runs + 4 and [step.index for step in steps] == list(range(5))
+    assert llama.compiled_steps == runs + 4 and [step.index for step in steps] == list(range(5))
 
 
 def test_the_last_token_of_each_step_with_an_edit(llama):
@@ -40,10 +40,10 @@ def test_the_last_token_of_each_step_with_an_edit(llama):
 
 
 def test_nothing_is_computed_ahead_and_no_step_is_kept(llama):
-    runs, steps = len(llama.backend.runs), stream(llama, prompt(7))
+    runs, steps = llama.compiled_steps, stream(llama, prompt(7))
     for index in range(5):
         step = next(steps)
-        assert len(llama.backend.runs) == runs + index
+        assert llama.compiled_steps == runs + index
         held = [weakref.ref(one) for one in (step, step._source.tensors["values"]["attentions"][0][0])]
         del step
         # The loop holds the prompt's output until its first step.
@@ -55,9 +55,9 @@ def test_leaving_the_loop_stops_decoding_and_frees_the_cache():
     pair = Pair.tiny()
     for step in stream(pair, prompt(7), max_new_tokens=400):
         if step.index == 2:
-            assert not state_of(pair.ours).decoder.pool._idle
+            assert not state_of(pair.ours).resources.pool._idle
             break
-    assert len(pair.backend.runs) == 2 and len(state_of(pair.ours).decoder.pool._idle) == 1
+    assert pair.compiled_steps == 2 and len(state_of(pair.ours).resources.pool._idle) == 1
     assert not any(thread.name == "hf_capture stream" for thread in threading.enumerate())
     pair.check_generate(prompt(7))
 

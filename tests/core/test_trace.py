@@ -87,11 +87,11 @@ def test_any_batch_selection_and_mode(seed):
     layers, heads = (
         ([0, -1], [3, 1]) if is_compiled else (draw.choice([None, [1], [2, 0]]), draw.choice([None, [2], [1, 0, 3]]))
     )
-    runs = len(pair.backend.runs)
+    runs = pair.compiled_steps
     out = check_trace(
         pair, inputs, TOKENS[seed % len(TOKENS)], layers, heads, **options, disable_compile=not is_compiled
     )
-    assert len(pair.backend.runs) - runs == (len(out.attentions) - 1 if is_compiled else 0)
+    assert pair.compiled_steps - runs == (len(out.attentions) - 1 if is_compiled else 0)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

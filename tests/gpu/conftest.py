@@ -1,29 +1,39 @@
+"""With a GPU these tests use it, with Inductor and real CUDA graphs. Without one they run on the CPU's stand-in."""
+
 import pytest
 import torch
 
-from hf_capture.runtime import recording
+from hf_capture.replay import cuda
+from tests.helpers.tape import TapeRecorder
 
 
-class CountingRecorder:
-    """The real recorder, with proof that its graphs were replayed."""
+class Counting:
+    """Proves that graphs were captured and launched."""
 
-    def __init__(self, recorder):
-        self.recorder, self.warm_up = recorder, recorder.warm_up
+    def __init__(self):
         self.recordings = self.replays = 0
 
-    def record(self, run):
-        recorded = self.recorder.record(run)
-        self.recordings += 1
+    def around(self, recorder):
+        def capture(run):
+            graph = recorder.capture(run)
+            self.recordings += 1
 
-        def replay():
-            self.replays += 1
-            recorded.replay()
+            def launch():
+                self.replays += 1
+                graph()
 
-        return recording.Recording(replay, recorded.outputs)
+            return launch
+
+        return type("CountingRecorder", (), {"capture": staticmethod(capture)})
 
 
-@pytest.fixture
-def recorder(monkeypatch):
-    counting = CountingRecorder(recording.recorder_for(torch.device("cuda", 0)))
-    monkeypatch.setattr(recording, "recorder_for", lambda device: counting if device.type == "cuda" else None)
-    return counting
+# Models are shared between tests, and keep their recorders.
+_counting = Counting()
+
+
+@pytest.fixture(autouse=True)
+def graphs(monkeypatch):
+    real = cuda.recorder_for if torch.cuda.is_available() else lambda device: TapeRecorder()
+    monkeypatch.setattr(cuda, "recorder_for", lambda device: real(device) and _counting.around(real(device)))
+    _counting.recordings = _counting.replays = 0
+    return _counting

@@ -6,6 +6,7 @@ from transformers import CompileConfig
 from hf_capture import CaptureModel
 from hf_capture.compat.compiler import named_backend
 from hf_capture.testing.comparing import assert_same_outputs
+from utils.steps import steps_of
 
 from .tiny import tiny_model
 
@@ -33,7 +34,20 @@ class Pair:
     def __init__(self, ours, stock, backend="eager"):
         self.ours, self.stock = ours, stock
         self.backend = CountingBackend(backend)
-        self.compile_config = CompileConfig(backend=self.backend)
+        # `backend` is for the tests' own uses of torch.compile. `generate` takes the route that users get.
+        self.compile_config = CompileConfig(backend=backend)
+
+    @property
+    def steps(self):
+        return steps_of(self.ours)
+
+    @property
+    def compiled_steps(self):
+        return sum(step.is_compiled for step in self.steps)
+
+    @property
+    def graphs(self):
+        return self.ours.compile_report().graphs
 
     @classmethod
     def tiny(cls, family="llama", backend="eager", attention=None, **changes):
@@ -52,12 +66,12 @@ class Pair:
         return self.stock.generate(**inputs, **options)
 
     def check_generate(self, inputs, compiled=True, ours_only=None, **options):
-        """The result equals the reference's, and every step after the prefill ran as one compiled graph, or none."""
-        runs_before = len(self.backend.runs)
+        """The result equals the reference's, and every step after the prefill ran with all blocks compiled, or none did."""
+        runs_before = self.compiled_steps
         out = self.generate(inputs, **{**options, **(ours_only or {})})
         assert_same_outputs(out, self.reference(inputs, **options), inputs.get("attention_mask"))
         steps = len(out.get("hidden_states") or out.decoder_hidden_states) - 1
-        assert len(self.backend.runs) - runs_before == (steps if compiled else 0)
+        assert self.compiled_steps - runs_before == (steps if compiled else 0)
         return out
 
     def check_forward(self, inputs, model=None, **options):

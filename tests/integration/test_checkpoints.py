@@ -66,11 +66,11 @@ def test_whisper_tiny_with_token_timestamps():
     options = {"language": "en", "return_token_timestamps": True, "return_dict_in_generate": True}
     out = pair.ours.generate(**inputs, **options, compile_config=pair.compile_config)
     assert_same_outputs(out, pair.stock.generate(**inputs, **options))
-    assert "welcome" in processor.decode(out["sequences"][0]) and len(pair.backend.runs) == len(out["scores"]) - 1
+    assert "welcome" in processor.decode(out["sequences"][0]) and pair.compiled_steps == len(out["scores"]) - 1
 
 
 def test_bert_base_in_one_graph():
     pair = pair_of("google-bert/bert-base-uncased")
     compiled = torch.compile(pair.ours, backend=pair.backend, fullgraph=True)
     pair.check_forward(tokenized("google-bert/bert-base-uncased", "right"), compiled)
-    assert len(pair.backend.runs) == 1
+    assert pair.compiled_steps == 1

@@ -100,7 +100,7 @@ def four_threads_from_cold():
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
-    assert len(pair.backend.runs) == 160 * 4
+    assert pair.compiled_steps == 160 * 4
 
 
 def test_four_threads_from_cold():

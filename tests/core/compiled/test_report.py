@@ -8,7 +8,7 @@ import torch
 
 from hf_capture import CaptureMixin, FallbackWarning, watch_compile
 from hf_capture.generation.step import decode_one_token
-from hf_capture.runtime.report import MAX_ENTRIES, CompileReport, Finding, add_finding
+from hf_capture.compiler.report import MAX_ENTRIES, CompileReport, Finding, add_finding
 from hf_capture.testing import assert_capture_matches, assert_compiles_at_most, assert_no_graph_breaks
 from tests.helpers.reference import CountingBackend, Pair
 from tests.helpers.tiny import prompt, tiny_config, tiny_model

@@ -21,7 +21,7 @@ class TestWhisper(EncoderDecoder):
         options = {**self.steps, "return_token_timestamps": True}
         out = pair.ours.generate(**inputs, **options, compile_config=pair.compile_config)
         assert_same_outputs(out, pair.stock.generate(**inputs, **options))
-        assert out["token_timestamps"].max() > 0 and len(pair.backend.runs) == 6
+        assert out["token_timestamps"].max() > 0 and pair.compiled_steps == 6
         assert pair.ours.config._attn_implementation == "sdpa"
 
     def test_a_switch_to_eager_between_the_mask_and_the_attention(self):

@@ -1,0 +1,1 @@
+"""Static key-value buffers, and what a block sees of a cache."""

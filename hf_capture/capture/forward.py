@@ -1,0 +1,197 @@
+"""One `forward` call of the outermost model: its request is checked on the way in, and its result on the way out."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from ..compat.caches import cache_in, is_static, past_length
+from ..compat.compiler import inlined_only
+from ..points.model import Model
+from ..request.keywords import read_request
+from ..request.memory import estimate, require_room, require_room_for_encoder
+from ..request.placing import EditPlan, place_edits, require_rows_fit
+from ..request.plan import Capture, Plan, resolve
+from ..trace.outputs import with_trace
+from ..trace.source import Source
+from ..trace.tokens import Text, chosen_by, is_everything
+from .early_stop import STOP_EARLY, EarlyStop
+from .editing import changes_for
+from .passes import Pass, Values, missing, run_pass, select_late, stock_keywords
+from .terms import Cursor, require_positions_fit
+from .views import Columns, View
+
+
+def call_with_capture(model: Model, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    extras = model._capture_table.extra_points
+    request = read_request(kwargs, extras)
+    edits = place_edits(model, kwargs.get("edits"), generating=False)
+    stops_early = kwargs.get(STOP_EARLY, False)
+    ours = ("capture", "edits", STOP_EARLY, *(f"output_{point}" for point in extras))
+    kwargs = {name: value for name, value in kwargs.items() if name not in ours}
+    if request.is_empty() and not edits:
+        return run_pass(model, Pass(), lambda: forward(model, *args, **kwargs))[0]
+
+    plan = resolve(model, request, generating=False)
+    kwargs = {name: value for name, value in kwargs.items() if name.removeprefix("output_") not in request.outputs}
+    kwargs |= stock_keywords(plan)
+    as_tuple = _wants_tuple(model, kwargs)
+    if as_tuple and any(capture.series.member == "captured" for capture in plan):
+        raise ValueError("A tuple has no place for what capture or a registered point asks for. Use return_dict=True.")
+    if as_tuple and any(capture.route != "stock" for capture in plan):
+        kwargs["return_dict"] = True
+
+    inputs = dict(zip(model._capture_parameters, args, strict=False)) | kwargs
+    tensors = _token_tensors(model, inputs)
+    this = _pass_for(plan, edits, inputs, tensors)
+    if stops_early and EarlyStop.can_serve(plan):
+        this.early_stop = EarlyStop()
+    if not torch.compiler.is_dynamo_compiling():
+        _require_room(model, plan, this, tensors)
+    outputs, found = run_pass(model, this, lambda: forward(model, *args, **kwargs))
+    needs_trace = any(not capture.series.in_output for capture in plan)
+    if not plan or not isinstance(outputs, ModelOutput if needs_trace else Mapping):
+        if any(capture.route != "stock" for capture in plan):
+            raise TypeError(
+                f"{type(model).__name__} returned a {type(outputs).__name__}, which has no place for a selection. "
+                "Use a forward that returns a ModelOutput."
+            )
+        return outputs
+    outputs = _with_results(model, outputs, plan, found, tensors)
+    return outputs.to_tuple() if as_tuple else outputs
+
+
+@inlined_only
+def _wants_tuple(model: Model, kwargs: dict[str, Any]) -> bool:
+    asked = kwargs.get("return_dict")
+    return (getattr(model.config, "return_dict", True) if asked is None else asked) is False
+
+
+@inlined_only
+def _token_tensors(model: Model, inputs: dict[str, Any]) -> dict[str, Any]:
+    """What the trace needs of the inputs. Copied, because callers reuse their buffers."""
+    has_encoder = any(name.startswith("decoder_") for name in model._capture_parameters)
+    prefix = "decoder_" if has_encoder else ""
+    names = {"token_ids": f"{prefix}input_ids", "mask": f"{prefix}attention_mask"}
+    if has_encoder:
+        names |= {"encoder_token_ids": "input_ids", "encoder_mask": "attention_mask"}
+    tensors = {key: inputs[name].clone() for key, name in names.items() if _has_dims(inputs.get(name), 2)}
+    embeds = inputs.get(f"{prefix}inputs_embeds")
+    tokens = tensors.get("token_ids", embeds if _has_dims(embeds, 3) else None)
+    if tokens is None and has_encoder and _has_dims(inputs.get("labels"), 2):
+        tokens = inputs["labels"]
+    if tokens is None:
+        # The mask of an image or of audio covers something other than the model's tokens.
+        return {key: tensor for key, tensor in tensors.items() if key != "mask"}
+    tensors["shape"] = tokens.new_empty(tokens.shape[0], tokens.shape[1], 0, dtype=torch.bool)
+    if (cache := cache_in(inputs)) is not None:
+        tensors["past"] = past_length(cache)
+    if "mask" in tensors:
+        mask, count = tensors["mask"], tokens.shape[1]
+        tensors["read_mask"] = mask[:, -count:]
+        if is_static(cache) and mask.shape[1] > count:
+            # Its mask may run on to the cache's capacity.
+            tensors["read_mask"] = mask[:, tensors["past"] + torch.arange(count, device=mask.device)]
+            tensors["length"] = tensors["past"] + count
+    return tensors
+
+
+def _has_dims(value: Any, count: int) -> bool:
+    return isinstance(value, Tensor) and value.ndim == count
+
+
+@inlined_only
+def _pass_for(plan: Plan, edits: EditPlan, inputs: dict[str, Any], tensors: dict[str, Any]) -> Pass:
+    shape = None if "shape" not in tensors else (tensors["shape"].shape[0], tensors["shape"].shape[1])
+    text = Text(None, tensors.get("read_mask"))
+    this = Pass(plan, shape, {capture.key: _columns(capture, text, shape) for capture in plan})
+    this.cache = cache_in(inputs)
+    if shape is not None and not isinstance(past := tensors.get("past", 0), Tensor):
+        this.end = past + shape[1]
+    if edits:
+        cursor = Cursor(text, shape)
+        if shape is not None:
+            require_rows_fit(edits, shape[0])
+            require_positions_fit(edits, cursor, shape[1])
+        this.changes = changes_for(edits, cursor, Cursor(Text(None, tensors.get("encoder_mask"))))
+    return this
+
+
+def _columns(capture: Capture, text: Text, shape: tuple[int, int] | None) -> Columns:
+    chosen = chosen_by(capture.series.tokens, text)
+    is_known = isinstance(chosen, slice) and shape is not None and not torch.compiler.is_dynamo_compiling()
+    if is_known and not range(shape[1])[chosen]:  # type: ignore[index, call-overload]
+        raise IndexError(f"tokens={chosen} selects nothing: the input has columns 0 to {shape[1] - 1}.")  # type: ignore[index]
+    return None if is_everything(chosen) else chosen
+
+
+@inlined_only
+def _require_room(model: Model, plan: Plan, this: Pass, tensors: dict[str, Any]) -> None:
+    if "encoder_token_ids" in tensors:
+        require_room_for_encoder(model, plan, tensors["encoder_token_ids"])
+    if this.shape is None:
+        return
+    batch, read = this.shape
+    queries = {
+        key: read if columns is None else len(range(read)[columns]) if isinstance(columns, slice) else 1
+        for key, columns in this.columns.items()
+    }
+    # A model that declares nothing may use any of several names for one point.
+    key_of_decoder = "decoder_{}" if "encoder_token_ids" in tensors else "{}"
+    counted = tuple(capture for capture in plan if capture.route == "channel" or capture.key == key_of_decoder.format(capture.point))
+    counted = tuple(capture for capture in counted if capture.series.side != "encoder")
+    require_room(estimate(model, counted, batch, queries, read, int(tensors.get("past", 0)) + read), "This capture")
+
+
+@inlined_only
+def _with_results(model: Model, outputs: Any, plan: Plan, found: Values, tensors: dict[str, Any]) -> Any:
+    fields: dict[str, Any] = {}
+    tensors["values"] = {}
+    for capture in plan:
+        if capture.key in found:
+            (fields if capture.series.in_output else tensors["values"])[capture.key] = stock_layout(capture, found[capture.key])
+    for capture in {capture.point: capture for capture in plan}.values():
+        if capture.route == "late":
+            _select_in_parts(outputs, capture, found)
+        if not any(other.point == capture.point and other.key in found for other in plan) and not _holds(
+            outputs, capture.point
+        ):
+            raise missing(model, capture.point)
+    return with_trace(outputs, fields, Source(tuple(capture.series for capture in plan if capture.key in found), tensors))
+
+
+def stock_layout(capture: Capture, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Transformers gives router logits as `[batch * tokens, experts]`."""
+    if (
+        capture.point != "router_logits"
+        or capture.route == "stock"
+        or capture.series.is_reduced
+        or capture.series.side != "decoder"
+    ):
+        return values
+    return tuple(value if value is None or value.ndim != 3 else value.flatten(0, 1) for value in values)
+
+
+def _select_in_parts(outputs: Any, capture: Capture, done: Values) -> None:
+    """Models with several towers return their values under other names, or nested."""
+    for name, value in list(outputs.items()):
+        if isinstance(value, Mapping):
+            _select_in_parts(value, capture, {})
+        elif name.endswith(capture.point) and name not in done and isinstance(value, tuple | list) and value:
+            if capture.select.tokens != "all":
+                raise ValueError(f"{name} follows tokens of its own, so this model takes only tokens='all'.")
+            outputs[name] = select_late(capture, value, View(capture.series, capture.select, None, None))
+
+
+def _holds(outputs: Mapping[str, Any], point: str) -> bool:
+    for name, value in outputs.items():
+        if isinstance(value, Mapping):
+            if _holds(value, point):
+                return True
+        elif point in name:
+            entries = value if isinstance(value, tuple | list) else (value,)
+            if any(entry is not None for entry in entries):
+                return True
+    return False

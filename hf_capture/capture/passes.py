@@ -1,0 +1,156 @@
+"""`run_pass`: one forward pass with a plan's channels open. Whoever calls the model comes through here."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ..compat.caches import is_static
+from ..compat.compiler import inlined_only
+from ..points.model import Model
+from ..points.paths import pick
+from ..points.point import CACHED_POINTS, PASSED_BY_HAND, STANDARD_POINTS
+from ..request.plan import Capture, Plan
+from .channel import Channel
+from .collector import Caller, Collector, Shared
+from .context import this_thread
+from .early_stop import EarlyStop
+from .editing import Change
+from .scope import drain, end_with_final_state, require_weights
+from .views import Columns, View
+
+# For each key of a plan, one entry for each layer.
+Values = dict[str, tuple[Any, ...]]
+
+
+class Pass:
+    """What one pass reads, and what is to be done to it."""
+
+    def __init__(
+        self,
+        plan: Plan = (),
+        shape: tuple[int, int] | None = None,
+        columns: dict[str, Columns] | None = None,
+        *,
+        generating: bool = False,
+    ) -> None:
+        """
+        Args:
+            shape: The batch and the number of tokens, if the inputs show them.
+            columns: For the keys of which only some tokens are wanted.
+        """
+        self.plan, self.shape, self.columns, self.generating = plan, shape, columns or {}, generating
+        self.changes: dict[str, Change] = {}
+        self.cache: Any = None
+        # The position after the last token that is read, if it is known.
+        self.end: int | None = None
+        # Over our static buffers, where the new key and value go.
+        self.slot: Tensor | None = None
+        self.caller: Caller | None = None
+        # The paths of more modules that `caller` has to see.
+        self.hooked: tuple[str, ...] = ()
+        self.early_stop: EarlyStop | None = None
+
+    @inlined_only
+    def view(self, capture: Capture) -> View:
+        is_decoder = capture.series.side == "decoder"
+        must_align = self.generating and not capture.series.in_output
+        shape, end = (self.shape, self.end) if is_decoder else (None, None)
+        return View(capture.series, capture.select, self.columns.get(capture.key), shape, must_align, end)
+
+    @inlined_only
+    def channel(self, capture: Capture) -> Channel:
+        if self.early_stop is not None:
+            return self.early_stop.channel(capture, self.view(capture))
+        return Channel(capture.wanted, self.view(capture), capture.from_any_depth)
+
+    @inlined_only
+    def named_modules(self) -> tuple[str, ...]:
+        paths = [capture.module for capture in self.plan if capture.module is not None]
+        return (*paths, *[change.point.module for change in self.changes.values()], *self.hooked)
+
+
+@inlined_only
+def stock_keywords(plan: Plan) -> dict[str, Any]:
+    """What the model itself has to be asked for."""
+    return {f"output_{capture.point}": True for capture in plan if capture.route != "channel"}
+
+
+def run_pass(model: Model, this: Pass, forward: Callable[[], Any]) -> tuple[Any, Values]:
+    """`forward` must pass the plan's `stock_keywords` to the model."""
+    shared = _opened(model, this)
+    # A call made from inside another, by a hook for instance, must not add to the outer call's channels.
+    context = this_thread()
+    outer = context.collector
+    untap = model._capture_tap(this.named_modules())
+    context.collector = Collector({}, {}, shared) if shared.channels or shared.changes or this.caller else None
+    try:
+        outputs = forward() if this.early_stop is None else this.early_stop.run(forward)
+    finally:
+        context.collector = outer
+        untap()
+
+    for key, change in this.changes.items():
+        if not change.has_fired:
+            raise ValueError(f"{key} did not run in this pass, so its edit had no effect. Name a module that does.")
+    channels = shared.channels
+    if "hidden_states" in channels and channels["hidden_states"].from_any_depth:
+        end_with_final_state([channels["hidden_states"]], outputs)
+    found: Values = {}
+    for capture in this.plan:
+        if capture.route == "channel":
+            values = _drained(model, capture, channels[capture.key])
+        else:
+            values = outputs.get(capture.key) if isinstance(outputs, Mapping) else None  # type: ignore[assignment]
+            if capture.point == "attentions" and isinstance(values, tuple | list):
+                require_weights(model, values)
+            if capture.route == "late" and isinstance(values, tuple | list) and values:
+                values = select_late(capture, values, this.view(capture))
+        if isinstance(values, tuple | list) and values:
+            found[capture.key] = tuple(values)
+    return outputs, found
+
+
+@inlined_only
+def _opened(model: Model, this: Pass) -> Shared:
+    if this.slot is None and any(capture.point in CACHED_POINTS for capture in this.plan) and is_static(this.cache):
+        raise ValueError("The new keys and values cannot be found in this static cache. Pass a dynamic one, or none.")
+    channels = {capture.key: this.channel(capture) for capture in this.plan if capture.route == "channel"}
+    if any(capture.route != "channel" and capture.point == "attentions" for capture in this.plan):
+        channels[PASSED_BY_HAND] = Channel(None, None, True)
+    for change in this.changes.values():
+        change.has_fired = False
+    return Shared(channels, this.changes, this.slot, this.caller, partial(model._capture_tap, this.named_modules()))
+
+
+@inlined_only
+def select_late(capture: Capture, values: Any, view: View) -> tuple[Any, ...]:
+    numbers, layers = capture.series.numbers_for(values), capture.select.layers
+    wanted = (True,) * len(values) if layers is None else pick(capture.key, layers, numbers, max(numbers) + 1)
+    return tuple(
+        view.apply(value) if keep and value is not None else None for value, keep in zip(values, wanted, strict=True)
+    )
+
+
+def missing(model: Model, point: str) -> ValueError:
+    return ValueError(
+        f"{point} was asked for, but {type(model).__name__} produced no {point}. "
+        "If it has modules that compute them, name these with hf_capture.register_points."
+    )
+
+
+@inlined_only
+def _drained(model: Model, capture: Capture, channel: Channel) -> tuple[Any, ...]:
+    # Cross-attention and an encoder run only when their inputs are given.
+    if not channel.started and capture.point in STANDARD_POINTS and capture.key.startswith(("cross_", "encoder_")):
+        return ()
+    values = drain(model, capture.key, channel)
+    if capture.series.layers is None and len(values) != 1:
+        raise ValueError(
+            f"{capture.key} gave {len(values)} values in one forward pass, and a capture needs exactly one. "
+            "Name a module that runs once, such as its parent."
+        )
+    if not values:
+        raise missing(model, capture.point)
+    return values

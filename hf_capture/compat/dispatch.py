@@ -1,0 +1,137 @@
+"""Listening to the operators and kernels that one thread runs.
+
+A dispatch mode sees torch's operators. A generated kernel or one of ours passes it by, so these announce themselves.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_C: Any = torch._C
+without_autocast = _C._DisableAutocast
+
+
+class OperatorMode(TorchDispatchMode):
+    """Never entered with `with`, which sets flags for the whole process that make Dynamo skip other threads' frames."""
+
+
+class FunctionMode(TorchFunctionMode):
+    """One of ours, which Dynamo is never shown."""
+
+
+class Listener(Protocol):
+    modes: tuple[OperatorMode, FunctionMode]
+
+    def kernel(self, function: Callable[..., Any], args: Sequence[Any]) -> Any: ...
+
+    def allocated(self, tensor: Tensor) -> None: ...
+
+
+class _PerThread(threading.local):
+    listener: Any = None
+
+
+_thread = _PerThread()
+
+
+def listener() -> Any:
+    return None if torch.compiler.is_dynamo_compiling() else _thread.listener
+
+
+def run_kernel(function: Callable[..., Any], *args: Any) -> Any:
+    """Call something whose work the dispatcher does not see. It may write to any tensor that it is given."""
+    if (current := _thread.listener) is None:
+        return function(*args)
+    with _modes(()):
+        return current.kernel(function, args)
+
+
+@contextmanager
+def listening(current: Listener | None) -> Iterator[None]:
+    """`None` hides what happens inside from whoever listens."""
+    outer, _thread.listener = _thread.listener, current
+    try:
+        with _modes(() if current is None else current.modes, hidden=() if outer is None else outer.modes):
+            yield
+    finally:
+        _thread.listener = outer
+
+
+@contextmanager
+def unseen_by_dynamo() -> Iterator[None]:
+    """Under a mode Dynamo skips a frame or compiles it again. `listening(listener())` resumes within the graph."""
+    with _modes(()):
+        yield
+
+
+@contextmanager
+def _modes(added: Sequence[Any], hidden: Sequence[Any] | None = None) -> Iterator[None]:
+    """By default, all of our modes are hidden."""
+
+    def is_hidden(mode: Any) -> bool:
+        return isinstance(mode, OperatorMode | FunctionMode) if hidden is None else mode in hidden
+
+    before = _take_modes()
+    _put_modes([*(mode for mode in before if not is_hidden(mode)), *added])
+    try:
+        yield
+    finally:
+        _take_modes()
+        _put_modes(before)
+
+
+def _take_modes() -> list[Any]:
+    functions = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    operators = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+    return [*reversed(functions), *reversed(operators)]
+
+
+def _put_modes(modes: Sequence[Any]) -> None:
+    for mode in modes:
+        is_for_operators = isinstance(mode, TorchDispatchMode)
+        (_C._push_on_torch_dispatch_stack if is_for_operators else _C._push_on_torch_function_stack)(mode)
+
+
+def memory_of(tensor: Tensor) -> int:
+    """Equal for tensors that are views of each other, also on the meta device."""
+    return tensor.untyped_storage()._cdata
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def writes_in_place(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def argument_of(operator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What the operator was given for that parameter, or `None` if it has none."""
+    for index, parameter in enumerate(operator._schema.arguments):
+        if parameter.name == name:
+            return args[index] if index < len(args) else kwargs.get(name, parameter.default_value)
+    return None
+
+
+def out_variant(operator: Any) -> Any:
+    """The overload that takes the same arguments and writes to `out`, if there is one."""
+
+    def parameters(overload: Any) -> list[tuple[str, str]]:
+        return [(one.name, str(one.type)) for one in overload._schema.arguments]
+
+    overloads = (getattr(operator.overloadpacket, name) for name in operator.overloadpacket.overloads())
+    wanted = [*parameters(operator), ("out", "Tensor")]
+    # A generated one only runs the operator and copies.
+    fitting = (one for one in overloads if parameters(one) == wanted and torch.Tag.generated not in one.tags)
+    return next(fitting, None)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """On a GPU this is one launch."""
+    torch._foreach_copy_(targets, sources)

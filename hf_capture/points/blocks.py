@@ -1,0 +1,62 @@
+"""Finding a model's blocks: the repeated parts that are compiled once."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..compat.modules import compiled_module_inside, named_parameters_of
+from .point import STANDARD_POINTS, Site
+
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+class Block(NamedTuple):
+    path: str
+    parameters: tuple[str, ...]  # of its `forward`
+    # The `output_*` keywords that nothing inside it reads. Passing them would tie its graph to the request.
+    idle_keywords: tuple[str, ...]
+    weight_points: tuple[str, ...]
+
+
+def mark_blocks(model: nn.Module, sites: dict[nn.Module, Site], paths: dict[nn.Module, str]) -> dict[str, Block]:
+    blocks = {}
+    parameters = {type(module): named_parameters_of(type(module).forward)[1:] for module in _one_of_each(model)}
+    for block in _blocks_in(model, sites):
+        sites[block].is_block = True
+        inside = [module for module in block.modules() if module is not block and module in sites]
+        for module in inside:
+            sites[module].inner_path = paths[module].removeprefix(paths[block])
+        for child in map(compiled_module_inside, block.children()):
+            sites[child].is_offered = _has_parts(child) and not type(child).__module__.startswith("torch.")
+        read = {name for module in (block, *inside) for name in parameters[type(module)]}
+        idle = tuple(name for point in STANDARD_POINTS if (name := f"output_{point}") not in read)
+        weights = dict.fromkeys(point for module in (block, *inside) for point in sites[module].weight_points)
+        blocks[paths[block]] = Block(paths[block], tuple(parameters[type(block)]), idle, tuple(weights))
+    return blocks
+
+
+def _blocks_in(module: nn.Module, sites: dict[nn.Module, Site]) -> Iterator[nn.Module]:
+    for child in map(compiled_module_inside, module.children()):
+        is_stage = any(
+            isinstance(one, PreTrainedModel) or (one is not child and _gives_hidden_states(sites[one]))
+            for one in child.modules()
+        )
+        is_listed = isinstance(module, nn.ModuleList) or _gives_hidden_states(sites[child])
+        if is_listed and _has_parts(child) and not is_stage:
+            yield child
+        else:
+            yield from _blocks_in(child, sites)
+
+
+def _gives_hidden_states(site: Site) -> bool:
+    return any(tap.point == "hidden_states" for tap in site.taps)
+
+
+def _has_parts(module: nn.Module) -> bool:
+    return not isinstance(module, CONTAINERS) and next(module.children(), None) is not None
+
+
+def _one_of_each(model: nn.Module) -> list[nn.Module]:
+    return list({type(module): module for module in model.modules()}.values())

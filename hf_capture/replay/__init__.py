@@ -1,0 +1,1 @@
+"""Recording a step once, and running it again without its Python."""

@@ -1,0 +1,121 @@
+"""Deciding, at each step, between running the model's Python and replaying what it did."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..compat.dispatch import copy_all
+from ..compat.outputs import leaves_of, with_leaves
+from . import cuda
+from .replay import Recording, Replay
+from .snapshot import Snapshot
+from .tape import Tape
+
+MAX_RECORDINGS = 64
+# After this many steps in a row that differ for no known reason, no more tapes are made.
+MAX_MISMATCHES = 3
+
+
+class Recordings:
+    """The proved recordings over one set of buffers, by their tapes' signatures. One call uses them at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.recorder = cuda.recorder_for(device)
+        # A string says why that tape's recording failed.
+        self._held: OrderedDict[Hashable, Recording | str] = OrderedDict()
+
+    def get(self, signature: Hashable) -> Recording | str | None:
+        if (found := self._held.pop(signature, None)) is not None:
+            self._held[signature] = found
+        return found
+
+    def add(self, signature: Hashable, recording: Recording | str) -> None:
+        self._held[signature] = recording
+        if len(self._held) > MAX_RECORDINGS:
+            self._held.popitem(last=False)
+
+
+class RepeatedStep:
+    """Guards first, then a replay.
+
+    A step that runs the model's Python passes through Dynamo's guards, and leaves a tape. If an equal tape has been
+    proved, the next step replays it. A new one is proved once two steps in a row have left it.
+    """
+
+    def __init__(self, model: nn.Module, recordings: Recordings, changing: list[Tensor]) -> None:
+        self._model, self._recordings, self._changing = model, recordings, changing
+        # Why steps are not replayed, once that is known.
+        self.obstacle: str | None = None
+        self._replay: Replay | None = None
+        self._structure: Any = None
+        self._snapshot: Snapshot | None = None
+        # Kept whole, so that nothing which it read can be freed and its address be given to another tensor.
+        self._latest: Tape | None = None
+        self._mismatches = 0
+
+    def model_has_changed(self) -> bool:
+        return self._snapshot is None or self._snapshot.has_changed()
+
+    def can_replay(self) -> bool:
+        return self._replay is not None
+
+    def has_callbacks(self) -> bool:
+        return self._replay is not None and bool(self._replay.callbacks)
+
+    def replay(self) -> Any:
+        """What `run` would give, in tensors that the next replay overwrites."""
+        assert self._replay is not None
+        return with_leaves(self._structure, self._replay())
+
+    def run(self, step: Callable[[], Any], written: Callable[[], list[Tensor]]) -> Any:
+        """Really run the step. `written` gives views of the state that it writes."""
+        self._replay = None
+        if self.obstacle is not None:
+            return step()
+        if self.model_has_changed():
+            self._snapshot, self._mismatches = Snapshot(self._model), 0
+
+        def flat_step() -> list[Tensor]:
+            tensors, self._structure = leaves_of(step())
+            return tensors
+
+        tape = Tape(self._recordings.device, self._changing)
+        outputs = tape.record(flat_step)
+        self.obstacle = tape.obstacle
+        # A step that changes the model would not do so in a replay.
+        if self.obstacle is None and not self.model_has_changed():
+            self._prepare_replay(tape, outputs, written)
+        return with_leaves(self._structure, outputs)
+
+    def _prepare_replay(self, tape: Tape, outputs: list[Tensor], written: Callable[[], list[Tensor]]) -> None:
+        signature, earlier, self._latest = tape.signature(), self._latest, None
+        known = self._recordings.get(signature)
+        if isinstance(known, Recording):
+            self._replay = Replay(tape, known)
+        elif known is not None:
+            self.obstacle = known
+        elif earlier is not None and earlier.signature() == signature:
+            self._prove(tape, signature, outputs, written())
+        else:
+            self._latest, self._mismatches = tape, self._mismatches + 1
+            if self._mismatches > MAX_MISMATCHES:
+                self.obstacle = "the model runs other operations, or reads other tensors, at each step."
+
+    def _prove(self, tape: Tape, signature: Hashable, outputs: list[Tensor], state: list[Tensor]) -> None:
+        expected = [tensor.clone() for tensor in state]
+        try:
+            replay = Replay(tape, recording := Recording(tape))
+            replay.prove(tape, outputs, self._recordings.recorder)
+            cuda.require_same("state", state, expected)
+        except Exception as error:
+            self.obstacle = f"a recording failed: {str(error).strip().partition(chr(10))[0]}"
+            self._recordings.add(signature, self.obstacle)
+        else:
+            self._replay = replay
+            self._recordings.add(signature, recording)
+        finally:
+            copy_all(state, expected)

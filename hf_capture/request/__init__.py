@@ -1,0 +1,1 @@
+"""What a call asks for, checked against one model before any work."""

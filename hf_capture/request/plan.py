@@ -1,0 +1,141 @@
+"""A request, checked against one model and resolved into the things to gather."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ..compat.compiler import inlined_only
+from ..points.model import Model
+from ..points.paths import pick, points_matching
+from ..points.point import STANDARD_POINTS, STATE_POINTS, Named, Point
+from ..trace.source import Series, Side
+from ..trace.trace import MEMBERS
+from .keywords import Asked, Request
+from .select import Select, checked_heads
+
+EVERYTHING = Select()
+
+
+class Capture(NamedTuple):
+    """One thing to gather from each pass."""
+
+    series: Series
+    point: str
+    select: Select
+    # "stock": the model returns all of it, untouched. "late": the same, and then the selection is made.
+    # "channel": the selection is made as each value arrives, and the model sees nothing of it.
+    route: Literal["stock", "late", "channel"]
+    wanted: tuple[bool, ...] | None = None
+    # For estimating memory.
+    heads: int | None = None
+    width: int | None = None
+    needs_every_logit: bool = False
+    is_registered: bool = False
+    # The path of a module that reports only when it is asked to.
+    module: str | None = None
+    # Where a step may send its values at once, without waiting.
+    step_device: torch.device | None = None
+
+    @property
+    def key(self) -> str:
+        return self.series.key
+
+    @property
+    def from_any_depth(self) -> bool:
+        return self.is_registered or self.module is not None
+
+
+Plan = tuple[Capture, ...]
+
+
+@inlined_only
+def resolve(model: Model, request: Request, *, generating: bool) -> Plan:
+    plan: list[Capture] = []
+    for name, asked in [*request.outputs.items(), *request.captures.items()]:
+        select = EVERYTHING if asked is True else asked
+        fields = {key: field for key, field in model._capture_table.named.items() if field.name == name}
+        if select.tokens == "generated" and not generating:
+            raise ValueError("tokens='generated' selects nothing in a forward pass. Use 'all', 'last' or a slice.")
+        if select.heads is not None and not (name.endswith("attentions") or name in STATE_POINTS):
+            raise ValueError(f"{name} has no heads. Heads can be selected in attentions, {', '.join(STATE_POINTS)}.")
+        if name in STANDARD_POINTS and not fields:
+            plan += _undeclared(model, name, asked, generating)
+        elif fields:
+            plan += _declared(fields, name, asked, in_output=name in request.outputs, generating=generating)
+        elif name in STATE_POINTS:
+            raise ValueError(
+                f"{type(model).__name__} does not pass its {name} through Transformers' attention interface. "
+                "Capture its projection modules by path: model.capture_points() lists them."
+            )
+        else:
+            plan += [_of_module(point, select) for point in points_matching(model, name, select.layers)]
+    for capture in plan if generating else ():
+        if capture.series.side is None:
+            raise ValueError(f"{capture.key} is not part of the decoder or the encoder. Capture it in a forward pass.")
+    return _without_repeats(plan)
+
+
+def series_for(key: str, side: Side | None, select: Select, layers: tuple[int, ...] | None, in_output: bool) -> Series:
+    member = key.removeprefix("decoder_")
+    if member not in MEMBERS:
+        member = "captured"
+    tokens = "all" if side == "encoder" else select.tokens
+    is_attention = key.endswith("attentions") and layers is not None
+    return Series(key, member, layers, side, is_attention, select.heads, tokens, select.reduce is not None, in_output)
+
+
+def _declared(fields: dict[str, Named], point: str, asked: Asked, *, in_output: bool, generating: bool) -> list[Capture]:
+    select = EVERYTHING if asked is True else asked
+    # While generating, the model would compute its load-balancing loss from router logits that it saw.
+    is_stock = asked is True and point in STANDARD_POINTS and not (generating and point == "router_logits")
+    is_registered = any(field.is_registered for field in fields.values())
+    is_routed = all(field.is_routed for field in fields.values())
+    route: Any = "stock" if is_stock and not is_registered else "channel" if is_routed else "late"
+    wants = []
+    for key, field in fields.items():
+        layout, wanted = field.layout, None
+        if route == "channel" and select.layers is not None and layout.numbers:
+            wanted = pick(key, select.layers, layout.numbers, layout.depth)
+        series = series_for(key, field.side, select, layout.numbers, in_output)
+        if select.heads is not None and field.heads is not None:
+            series = series._replace(heads=tuple(checked_heads(key, select.heads, field.heads)))
+        wants.append(Capture(series, point, select, route, wanted, field.heads, field.width, False, is_registered))
+    return wants
+
+
+def _undeclared(model: Model, point: str, asked: Asked, generating: bool) -> list[Capture]:
+    """The model passes its outputs up by hand, or has several parts that could be meant."""
+    select, config = EVERYTHING if asked is True else asked, model.config
+    sizes = model._capture_table.sizes
+    if generating and model._capture_table.stacks:
+        raise ValueError(f"{type(model).__name__} has no {point}. model.capture_points() lists what it has.")
+    if generating and not config.is_encoder_decoder and select.layers is not None and sizes.depth is not None:
+        depth = sizes.depth + (point == "hidden_states")
+        pick(point, select.layers, range(depth), depth)
+    sides: dict[str, Side] = {point: "decoder", f"decoder_{point}": "decoder", f"encoder_{point}": "encoder"}
+    if point == "attentions":
+        sides["cross_attentions"] = "decoder"
+    route: Any = "stock" if asked is True else "late"
+    layers = tuple(range(sizes.depth or 0))
+    return [
+        Capture(series_for(key, side, select, layers, True), point, select, route, None, sizes.heads, sizes.width)
+        for key, side in sides.items()
+        if not generating or config.is_encoder_decoder != (key == point)
+    ]
+
+
+def _of_module(point: Point, select: Select) -> Capture:
+    if point.side is None and select.tokens != "all":
+        raise ValueError(f"{point.key} does not read the text's tokens, so it takes only tokens='all'.")
+    series = series_for(point.key, point.side, select, None, False)._replace(member="captured")
+    return Capture(series, point.key, select, "channel", None, None, None, point.is_logits, False, point.module)
+
+
+def _without_repeats(plan: list[Capture]) -> Plan:
+    unique: dict[str, Capture] = {}
+    for capture in plan:
+        other = unique.get(capture.key, capture)
+        if other is not capture and (other.series, other.select.storing) != (capture.series, capture.select.storing):
+            raise ValueError(f"Two patterns select {capture.key} in different ways. Keep one of them.")
+        unique[capture.key] = capture
+    return tuple(unique.values())

@@ -1,1 +1,0 @@
-"""Compiling, static inputs and CUDA graphs. Nothing here knows of capture."""
