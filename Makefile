@@ -4,18 +4,22 @@ BASE ?= main
 JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-OLDEST := $(VENV)/oldest
+LENS := $(VENV)/lens
 PEERS := $(VENV)/peers
 # Each worker has one thread, and takes whole files so that their models are compiled once.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not gpu" -n $(JOBS) --dist loadfile
+PYTEST_ARGS := pytest -m "not gpu" -n $(JOBS) --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m $(PYTEST_ARGS)
+FAMILIES := $(addprefix tests/models/,llama gpt2 mistral mixtral t5 bert)
 
-.PHONY: demo test test-core test-changed test-oldest test-gpu lint census prove-fetcher bench bench-select bench-steer bench-harvest
+.PHONY: demo test test-core test-changed test-oldest test-newest test-gpu fuzz lint census prove-fetcher
+.PHONY: bench bench-explore bench-select bench-steer bench-harvest
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
+# tests/utils/test_gpu_stages.py runs tests/gpu, as make test-gpu does.
 test: $(READY)
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --ignore tests/gpu $(ARGS)
 
 test-core: $(READY)
 	$(PYTEST) tests/core tests/models $(ARGS)
@@ -28,16 +32,16 @@ test-changed:
 	echo "$$tests" > $(VENV)/changed-tests; \
 	$(PYTEST) @$(VENV)/changed-tests $(ARGS) || [ $$? = 5 ]
 
-test-oldest: $(OLDEST)/.installed
-	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) tests/core $(addprefix tests/models/,llama gpt2 mistral mixtral t5 bert) $(ARGS)
+# Each pair of torch and Transformers has an environment of its own, which takes several GB.
+test-oldest test-newest: test-%: $(VENV)-%/.installed
+	OMP_NUM_THREADS=1 $(VENV)-$*/bin/python -m $(PYTEST_ARGS) tests/core $(FAMILIES) $(ARGS)
 
 # Installs and downloads nothing: it uses the torch and Transformers that $(PYTHON) already has.
-test-gpu: export HF_HUB_OFFLINE = 1
-test-gpu: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
-	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'make test-gpu needs a CUDA device, and torch sees none.')"
-	$(PYTHON) -m pytest tests/gpu $(ARGS)
-	$(PYTHON) -m utils.benchmark --device cuda --workloads llama-1b llama-8b
+	$(PYTHON) -m utils.gpu_stages $(ARGS)
+
+fuzz: $(READY)
+	$(BIN)/python -m utils.fuzz --jobs $(JOBS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -50,18 +54,21 @@ census: $(READY)
 prove-fetcher: $(READY)
 	$(BIN)/python -m utils.prove_fetcher $(ARGS)
 
-bench: export LENS_PYTHONPATH := $(abspath $(OLDEST))
-bench: $(PEERS)/.installed $(OLDEST)/.installed
-	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmark $(ARGS)
+bench: export LENS_PYTHONPATH := $(abspath $(LENS))
+bench: $(PEERS)/.installed $(LENS)/.installed
+	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmarks.generating $(ARGS)
+
+bench-explore: $(READY)
+	$(BIN)/python -m utils.benchmarks.exploring $(ARGS)
 
 bench-select: $(READY)
-	$(BIN)/python -m utils.benchmark_selection $(ARGS)
+	$(BIN)/python -m utils.benchmarks.selection $(ARGS)
 
 bench-harvest: $(READY)
-	$(BIN)/python -m utils.benchmark_harvest $(ARGS)
+	$(BIN)/python -m utils.benchmarks.harvest $(ARGS)
 
 bench-steer: $(PEERS)/.installed
-	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmark_steering $(ARGS)
+	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmarks.steering $(ARGS)
 
 # torch goes first, so that no other package picks its version.
 $(READY): setup.py constraints.txt
@@ -70,10 +77,15 @@ $(READY): setup.py constraints.txt
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[test,lint]"
 	touch $@
 
-# Laid over the development set, so that torch is not installed twice.
-$(OLDEST)/.installed: $(READY) constraints-oldest.txt
-	rm -rf $(OLDEST)
-	$(BIN)/python -m pip install --quiet --no-deps --target $(OLDEST) -r constraints-oldest.txt
+$(VENV)-%/.installed: setup.py constraints-%.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -c constraints-$*.txt -e . pytest pytest-xdist parameterized peft
+	touch $@
+
+# TransformerLens needs the oldest Transformers. That is laid over the development set, to share its torch.
+$(LENS)/.installed: $(READY) constraints-oldest.txt
+	rm -rf $(LENS)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(LENS) $$(grep -v '^#\|^torch' constraints-oldest.txt)
 	touch $@
 
 # The peers have a folder of their own, so that nothing else can come to depend on them.

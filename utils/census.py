@@ -23,11 +23,12 @@ import transformers
 
 from hf_capture import CaptureModel, FallbackWarning, Select
 from hf_capture.testing.comparing import assert_same_outputs
+from utils.steps import steps_of
 from utils.tiny_models import VOCABULARY, language_models, tiny_language_model
 
 TABLE = Path(__file__).parents[1] / "docs" / "models.md"
 SECONDS_PER_MODEL, BYTES_PER_MODEL, NEW_TOKENS = 300, 8 * 2**30, 6
-STATIC, OWN_CACHE = "static cache", "own cache"
+REPLAYED, STATIC, OWN_CACHE = "replayed", "static cache", "own cache"
 
 
 @dataclass
@@ -67,30 +68,18 @@ def examine(row: Row) -> None:
     expected, points = stock_result(row, options)
     row.equal = False
     model = CaptureModel.wrap(tiny_language_model(row.task, row.model_type))
-    inputs, runs = left_padded_batch(), []
-
-    def backend(graph: Any, example_inputs: Any) -> Any:
-        names = {
-            frame for node in graph.graph.nodes for frame in re.findall(r"in (decode_\w+)", node.stack_trace or "")
-        }
-
-        def run(*inputs: Any) -> Any:
-            runs.append(STATIC if "decode_one_token" in names else OWN_CACHE)
-            return graph(*inputs)
-
-        return run
-
-    compile_config = transformers.CompileConfig(backend=backend)
+    inputs, compile_config = left_padded_batch(), transformers.CompileConfig(backend="eager")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         out = model.generate(
             **inputs, **options, **{f"output_{point}": True for point in points}, compile_config=compile_config
         )
     fallbacks = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
+    steps = [step for module in model.modules() for step in steps_of(module)]
     if fallbacks:
         row.note = fallbacks[0].partition("because ")[2]
-    elif len(runs) == NEW_TOKENS - 1:
-        row.compiled = runs[-1]
+    elif [step.is_compiled for step in steps] == [True] * (NEW_TOKENS - 1):
+        row.compiled = REPLAYED if steps[-1].is_replayed else STATIC if steps[-1].is_static else OWN_CACHE
     assert_same_outputs(out, expected, inputs["attention_mask"])
     # A selection takes another route out of the model.
     out = model.generate(**inputs, **options, **{f"output_{point}": Select() for point in points}, disable_compile=True)
@@ -143,12 +132,11 @@ def table_line(row: Row) -> str:
 def summary(rows: list[Row]) -> str:
     ran = [row for row in rows if row.equal is not None]
     equal, ways = sum(bool(row.equal) for row in ran), Counter(row.compiled for row in ran)
-    whole = ways[STATIC] + ways[OWN_CACHE]
+    whole = ways[REPLAYED] + ways[STATIC] + ways[OWN_CACHE]
     return (
         f"Stock runs {len(ran)} of the {len(rows)} models in this tiny form. Of those, **{equal} equal the "
-        f"reference**\nand **{whole} ({whole / max(1, len(ran)):.1%}) compile whole**: "
-        f"{ways[STATIC]} over the static cache and "
-        f"{ways[OWN_CACHE]} over their own."
+        f"reference**\nand **{whole} ({whole / max(1, len(ran)):.1%}) compile every block**: {ways[REPLAYED]} are "
+        f"replayed, {ways[STATIC]} run unrecorded over the static cache, and {ways[OWN_CACHE]} run over their own."
     )
 
 
@@ -162,9 +150,10 @@ def page(rows: list[Row]) -> str:
 
 Each model is built tiny with random weights, and generates {NEW_TOKENS} tokens for a left-padded batch that
 outgrows any sliding window.
-Tokens, logits, attentions and hidden states are compared with those of stock, uncompiled, eager-attention
-Transformers, to 1e-4. "Compiled" means that every step ran as one graph, with Dynamo's `eager` backend. Only steps over
-the static cache are replayed as CUDA graphs. The other models run uncompiled, with one warning.
+Tokens, logits, attentions, hidden states and the returned cache are compared with those of stock, uncompiled,
+eager-attention Transformers, to 1e-4. The steps take the usual route, with Dynamo's `eager` backend in place of Inductor.
+[Loading and generating](usage.md#how-a-step-runs) explains the ways in which a step can run. Only a replayed step
+becomes a CUDA graph.
 
 | Model type | Task | Equal | Compiled | Why not |
 | --- | --- | --- | --- | --- |
@@ -180,7 +169,7 @@ def main() -> None:
     models = [model for model in language_models() if not args.model_types or model[1] in args.model_types]
     if unknown := set(args.model_types) - {model_type for _, model_type in models}:
         parser.error(f"Transformers has no language model of type {', '.join(sorted(unknown))}")
-    multiprocessing.set_forkserver_preload(["hf_capture.testing", "utils.tiny_models", "transformers.modeling_layers"])
+    multiprocessing.set_forkserver_preload(["hf_capture.testing", "utils.tiny_models", "utils.steps", "transformers.modeling_layers"])
     with ThreadPoolExecutor(args.jobs) as threads:
         rows = list(threads.map(lambda model: examine_alone(*model), models))
     print(summary(rows))

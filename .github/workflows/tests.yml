@@ -34,3 +34,19 @@ jobs:
       - name: Everything
         if: github.event_name == 'push'
         run: .ci/run
+
+  versions:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        pair: [oldest, newest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+          cache: pip
+          cache-dependency-path: constraints*.txt
+      - run: make test-${{ matrix.pair }}

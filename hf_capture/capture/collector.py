@@ -19,6 +19,8 @@ Channels = dict[str, Channel]
 class Editor(Protocol):
     def apply(self, value: Tensor) -> Tensor: ...
 
+    def is_discarded(self) -> bool: ...
+
 
 class Caller(Protocol):
     """Stands between a model and its blocks and hooked modules. `stock_call` is the module's own `__call__`."""
@@ -26,6 +28,9 @@ class Caller(Protocol):
     def call(
         self, module: nn.Module, stock_call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any: ...
+
+    def surrounds(self, model: nn.Module) -> bool:
+        """Whether this capturing model is a part of the one whose pass is running."""
 
 
 class Shared:
@@ -147,10 +152,13 @@ def _changed(change: Editor, module: Any, path: str, output: Any) -> Any:
     if isinstance(output, ModelOutput):
         output[next(iter(output.keys()))] = change.apply(output[0])
         return output
-    if any(tap.point == "router_logits" and tap.element == 0 for tap in module._capture_site.taps) and len(output) > 1:
+    site = module._capture_site
+    has_siblings = any(isinstance(item, Tensor) for item in output[1:]) and not (site.is_block or site.weight_points)
+    is_router = any(tap.point == "router_logits" and tap.element == 0 for tap in site.taps)
+    if has_siblings and (is_router or change.is_discarded()):
         raise ValueError(
-            f"{path} has chosen the experts by the time that it returns its logits, so an edit of those would have no "
-            "effect. Edit what the router reads, or the output of its parent."
+            f"The model does not use the first output of {path}, so an edit of it would have no effect. A router, for "
+            "one, has chosen the experts by the time that it returns its logits. Edit what the module reads."
         )
     items = [change.apply(output[0]), *output[1:]]
     return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)

@@ -9,26 +9,29 @@ from torch import Tensor
 
 from ..compat import dispatch
 from ..compat.compiler import inlined_only
-from ..points.point import Point
+from ..points.model import Model
+from ..points.point import OUTPUT, Point
 from ..replay.tape import before_each_step, between_stretches
 from ..request.edits import Apply, Edit
 from ..request.placing import EditPlan, require_width
 from ..trace.tokens import chosen_by, is_everything
 from .context import outside_any_pass
 from .terms import Cursor, selection, terms
+from .trials import follows_tokens, is_discarded
+from .views import lines_up
 
 
 @inlined_only
-def changes_for(plan: EditPlan, cursor: Cursor, encoder_cursor: Cursor) -> dict[str, "Change"]:
+def changes_for(model: Model, plan: EditPlan, cursor: Cursor, encoder_cursor: Cursor) -> dict[str, "Change"]:
     cursors = {"decoder": cursor, "encoder": encoder_cursor, None: Cursor()}
-    return {one.point.key: Change(one.point, one.edits, cursors[one.point.side]) for one in plan}
+    return {one.point.key: Change(model, one.point, one.edits, cursors[one.point.side]) for one in plan}
 
 
 class Change:
     """All that one call does at one point."""
 
-    def __init__(self, point: Point, edits: tuple[Edit, ...], cursor: Cursor) -> None:
-        self.point, self._edits, self._cursor = point, edits, cursor
+    def __init__(self, model: Model, point: Point, edits: tuple[Edit, ...], cursor: Cursor) -> None:
+        self._model, self.point, self._edits, self._cursor = model, point, edits, cursor
         self.has_fired = False
         self._latest_terms: dict[int, tuple[Hashable, tuple[Tensor, Tensor]]] = {}
 
@@ -47,10 +50,15 @@ class Change:
                 value = torch.where(keep, value, 0) + shift.to(value.dtype)
         return value.reshape(output.shape) if is_flat else value
 
+    def is_discarded(self) -> bool:
+        return is_discarded(self._model, self.point.module)
+
     def _checked_shape(self, value: Tensor) -> tuple[int, int]:
-        batch, tokens = self._cursor.shape or value.shape[:2]
-        is_aligned = value.ndim == (3 if self.point.heads is None else 4) and value.shape[1] == tokens
-        if not is_aligned or len(value) not in (1, batch) or self.point.heads not in (None, value.shape[2]):
+        batch, tokens = self._cursor.shape or (*value.shape, 1, 1)[:2]
+        may_prove = self.point.slot == OUTPUT and self._cursor.shape is not None
+        prove = partial(follows_tokens, self._model, self.point.module) if may_prove else None
+        is_aligned = value.ndim == (3 if self.point.heads is None else 4) and lines_up(value, (batch, tokens), prove)
+        if not is_aligned or self.point.heads not in (None, value.shape[2]):
             raise ValueError(
                 f"{self.point.key} gives shape {list(value.shape)}, and an edit needs [batch, tokens, width]. "
                 "Name a module that gives one vector for each token."

@@ -45,7 +45,7 @@ def call_with_capture(model: Model, forward: Callable[..., Any], args: tuple[Any
 
     inputs = dict(zip(model._capture_parameters, args, strict=False)) | kwargs
     tensors = _token_tensors(model, inputs)
-    this = _pass_for(plan, edits, inputs, tensors)
+    this = _pass_for(model, plan, edits, inputs, tensors)
     if stops_early and EarlyStop.can_serve(plan):
         this.early_stop = EarlyStop()
     if not torch.compiler.is_dynamo_compiling():
@@ -59,7 +59,7 @@ def call_with_capture(model: Model, forward: Callable[..., Any], args: tuple[Any
                 "Use a forward that returns a ModelOutput."
             )
         return outputs
-    outputs = _with_results(model, outputs, plan, found, tensors)
+    outputs = _with_results(model, outputs, this, found, tensors)
     return outputs.to_tuple() if as_tuple else outputs
 
 
@@ -88,6 +88,8 @@ def _token_tensors(model: Model, inputs: dict[str, Any]) -> dict[str, Any]:
     tensors["shape"] = tokens.new_empty(tokens.shape[0], tokens.shape[1], 0, dtype=torch.bool)
     if (cache := cache_in(inputs)) is not None:
         tensors["past"] = past_length(cache)
+        if is_static(cache):
+            tensors["is_static"] = True
     if "mask" in tensors:
         mask, count = tensors["mask"], tokens.shape[1]
         tensors["read_mask"] = mask[:, -count:]
@@ -103,11 +105,13 @@ def _has_dims(value: Any, count: int) -> bool:
 
 
 @inlined_only
-def _pass_for(plan: Plan, edits: EditPlan, inputs: dict[str, Any], tensors: dict[str, Any]) -> Pass:
+def _pass_for(model: Model, plan: Plan, edits: EditPlan, inputs: dict[str, Any], tensors: dict[str, Any]) -> Pass:
     shape = None if "shape" not in tensors else (tensors["shape"].shape[0], tensors["shape"].shape[1])
     text = Text(None, tensors.get("read_mask"))
     this = Pass(plan, shape, {capture.key: _columns(capture, text, shape) for capture in plan})
     this.cache = cache_in(inputs)
+    if (encoded := tensors.get("encoder_token_ids")) is not None:
+        this.encoder_shape = encoded.shape[0], encoded.shape[1]
     if shape is not None and not isinstance(past := tensors.get("past", 0), Tensor):
         this.end = past + shape[1]
     if edits:
@@ -115,7 +119,7 @@ def _pass_for(plan: Plan, edits: EditPlan, inputs: dict[str, Any], tensors: dict
         if shape is not None:
             require_rows_fit(edits, shape[0])
             require_positions_fit(edits, cursor, shape[1])
-        this.changes = changes_for(edits, cursor, Cursor(Text(None, tensors.get("encoder_mask"))))
+        this.changes = changes_for(model, edits, cursor, Cursor(Text(None, tensors.get("encoder_mask")), this.encoder_shape))
     return this
 
 
@@ -146,7 +150,8 @@ def _require_room(model: Model, plan: Plan, this: Pass, tensors: dict[str, Any])
 
 
 @inlined_only
-def _with_results(model: Model, outputs: Any, plan: Plan, found: Values, tensors: dict[str, Any]) -> Any:
+def _with_results(model: Model, outputs: Any, this: Pass, found: Values, tensors: dict[str, Any]) -> Any:
+    plan = this.plan
     fields: dict[str, Any] = {}
     tensors["values"] = {}
     for capture in plan:
@@ -159,7 +164,9 @@ def _with_results(model: Model, outputs: Any, plan: Plan, found: Values, tensors
             outputs, capture.point
         ):
             raise missing(model, capture.point)
-    return with_trace(outputs, fields, Source(tuple(capture.series for capture in plan if capture.key in found), tensors))
+    series = [capture.series for capture in plan if capture.key in found]
+    series = [one._replace(follows_tokens=False) if one.key in this.unaligned else one for one in series]
+    return with_trace(outputs, fields, Source(tuple(series), tensors))
 
 
 def stock_layout(capture: Capture, values: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -63,6 +63,10 @@ class _CallOut:
             return torch.ops.hf_capture.edit.default(value, self.key)
         return _edit(value, self.key)
 
+    def is_discarded(self) -> bool:
+        """The prompt's pass has checked that."""
+        return False
+
 
 def _edit(value: Tensor, key: str) -> Tensor:
     with dispatch.listening(dispatch.listener()):

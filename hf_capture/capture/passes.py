@@ -18,6 +18,7 @@ from .context import this_thread
 from .early_stop import EarlyStop
 from .editing import Change
 from .scope import drain, end_with_final_state, require_weights
+from .trials import follows_tokens
 from .views import Columns, View
 
 # For each key of a plan, one entry for each layer.
@@ -43,6 +44,9 @@ class Pass:
         self.plan, self.shape, self.columns, self.generating = plan, shape, columns or {}, generating
         self.changes: dict[str, Change] = {}
         self.cache: Any = None
+        self.encoder_shape: tuple[int, int] | None = None
+        # Afterwards, the paths whose values did not follow the tokens.
+        self.unaligned: list[str] = []
         # The position after the last token that is read, if it is known.
         self.end: int | None = None
         # Over our static buffers, where the new key and value go.
@@ -53,17 +57,21 @@ class Pass:
         self.early_stop: EarlyStop | None = None
 
     @inlined_only
-    def view(self, capture: Capture) -> View:
+    def view(self, capture: Capture, model: Model | None = None) -> View:
         is_decoder = capture.series.side == "decoder"
         must_align = self.generating and not capture.series.in_output
         shape, end = (self.shape, self.end) if is_decoder else (None, None)
-        return View(capture.series, capture.select, self.columns.get(capture.key), shape, must_align, end)
+        prove = None
+        if capture.module is not None and model is not None:
+            prove = partial(follows_tokens, model, capture.module)
+            shape = self.encoder_shape if capture.series.side == "encoder" else shape
+        return View(capture.series, capture.select, self.columns.get(capture.key), shape, must_align, end, prove)
 
     @inlined_only
-    def channel(self, capture: Capture) -> Channel:
+    def channel(self, capture: Capture, model: Model) -> Channel:
         if self.early_stop is not None:
-            return self.early_stop.channel(capture, self.view(capture))
-        return Channel(capture.wanted, self.view(capture), capture.from_any_depth)
+            return self.early_stop.channel(capture, self.view(capture, model))
+        return Channel(capture.wanted, self.view(capture, model), capture.from_any_depth)
 
     @inlined_only
     def named_modules(self) -> tuple[str, ...]:
@@ -79,10 +87,12 @@ def stock_keywords(plan: Plan) -> dict[str, Any]:
 
 def run_pass(model: Model, this: Pass, forward: Callable[[], Any]) -> tuple[Any, Values]:
     """`forward` must pass the plan's `stock_keywords` to the model."""
-    shared = _opened(model, this)
     # A call made from inside another, by a hook for instance, must not add to the outer call's channels.
     context = this_thread()
     outer = context.collector
+    if outer is not None and outer.shared.caller is not None and outer.shared.caller.surrounds(model):
+        this.caller = outer.shared.caller
+    shared = _opened(model, this)
     untap = model._capture_tap(this.named_modules())
     context.collector = Collector({}, {}, shared) if shared.channels or shared.changes or this.caller else None
     try:
@@ -101,6 +111,8 @@ def run_pass(model: Model, this: Pass, forward: Callable[[], Any]) -> tuple[Any,
     for capture in this.plan:
         if capture.route == "channel":
             values = _drained(model, capture, channels[capture.key])
+            if capture.module is not None and channels[capture.key].view.is_unaligned:  # type: ignore[union-attr]
+                this.unaligned.append(capture.key)
         else:
             values = outputs.get(capture.key) if isinstance(outputs, Mapping) else None  # type: ignore[assignment]
             if capture.point == "attentions" and isinstance(values, tuple | list):
@@ -116,7 +128,7 @@ def run_pass(model: Model, this: Pass, forward: Callable[[], Any]) -> tuple[Any,
 def _opened(model: Model, this: Pass) -> Shared:
     if this.slot is None and any(capture.point in CACHED_POINTS for capture in this.plan) and is_static(this.cache):
         raise ValueError("The new keys and values cannot be found in this static cache. Pass a dynamic one, or none.")
-    channels = {capture.key: this.channel(capture) for capture in this.plan if capture.route == "channel"}
+    channels = {capture.key: this.channel(capture, model) for capture in this.plan if capture.route == "channel"}
     if any(capture.route != "channel" and capture.point == "attentions" for capture in this.plan):
         channels[PASSED_BY_HAND] = Channel(None, None, True)
     for change in this.changes.values():

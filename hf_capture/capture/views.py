@@ -1,5 +1,6 @@
 """Cutting one arriving value down to what was selected."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,18 @@ from .context import outside_any_pass
 Columns = slice | Tensor | None
 
 
+def lines_up(value: Tensor, shape: tuple[int, int], prove: Callable[[], bool | None] | None) -> bool:
+    """Whether the value is `[batch or 1, tokens, ...]`. `prove` decides if another axis has as many entries."""
+    batch, tokens = shape
+    if value.ndim < 3 or value.shape[1] != tokens or (value.shape[0] != batch and value.shape[0] != 1):
+        return False
+    others = [value.shape[0], *value.shape[2:]]
+    if prove is None or tokens == 1 or not any(size == tokens for size in others):
+        return True
+    proved = prove()
+    return value.ndim == 3 if proved is None else proved
+
+
 class View:
     def __init__(
         self,
@@ -24,10 +37,13 @@ class View:
         shape: tuple[int, int] | None,
         must_align: bool = False,
         end: int | None = None,
+        prove: Callable[[], bool | None] | None = None,
     ) -> None:
         """`shape` is the batch and the tokens that this pass reads, and `end` the position after them, if known."""
         self.series, self.select, self.columns, self.shape = series, select, columns, shape
-        self.must_align, self.end = must_align, end
+        self.must_align, self.end, self.prove = must_align, end, prove
+        # Whether a value has come that does not follow the tokens.
+        self.is_unaligned = False
 
     def apply(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
@@ -84,13 +100,14 @@ class View:
         if self.shape is None:
             return value
         (batch, tokens), axis = self.shape, self.series.token_axis
-        if value.ndim > 2 and value.shape[axis] == tokens and (value.shape[0] == batch or value.shape[0] == 1):
+        if value.ndim > 2 and lines_up(value.movedim(axis, 1), self.shape, self.prove):
             # Position embeddings are often computed once for the whole batch.
             return value if value.shape[0] == batch else value.expand(batch, *value.shape[1:])
         # Mixtures of experts work on the tokens of all rows as one list.
         if value.ndim == 2 and value.shape[0] == batch * tokens:
             return value.reshape(batch, tokens, value.shape[1])
         if self.columns is None and not self.must_align:
+            self.is_unaligned = True
             return value
         raise ValueError(
             f"{self.series.key} gives shape {list(value.shape)} for {batch} rows of {tokens} tokens, so it cannot be "

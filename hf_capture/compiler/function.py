@@ -88,9 +88,10 @@ class CompiledFunction:
 
 def _backend(options: CompileOptions, turn: _Turn, compile_ids: list[str]) -> compiler.Backend:
     def hf_capture_backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        # Compiling and the first run both time kernels, for which they wait on the whole GPU.
+        # Compiling and the first run both time kernels, for which they wait on the whole GPU. And fx writes a
+        # graph's code on its first run, which two threads must not do at once.
         is_on_gpu = any(isinstance(one, torch.Tensor) and one.is_cuda for one in example_inputs)
-        alone: AbstractContextManager[Any] = capture_lock if is_on_gpu else nullcontext()
+        alone: AbstractContextManager[Any] = capture_lock if is_on_gpu else threading.RLock()
         if turn.observer is not None:
             turn.observer.compile_begins()
         with alone:
@@ -105,11 +106,13 @@ def _backend(options: CompileOptions, turn: _Turn, compile_ids: list[str]) -> co
             nonlocal alone
             turn.end()
             with alone:
+                if shows_its_kernels:
+                    with dispatch.listening(dispatch.listener()):
+                        outputs = compiled(*inputs)
+                else:
+                    outputs = dispatch.run_kernel(compiled, *inputs)
                 alone = nullcontext()
-                if not shows_its_kernels:
-                    return dispatch.run_kernel(compiled, *inputs)
-                with dispatch.listening(dispatch.listener()):
-                    return compiled(*inputs)
+            return outputs
 
         return run
 

@@ -36,8 +36,17 @@ class Habits(NamedTuple):
     is_plain: bool
 
 
-class PromptWatcher:
-    def __init__(self, habits: dict[nn.Module, Habits], cache: Any) -> None:
+class _Caller:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def surrounds(self, model: nn.Module) -> bool:
+        return model is not self._model and model in self._model.modules()
+
+
+class PromptWatcher(_Caller):
+    def __init__(self, model: Model, habits: dict[nn.Module, Habits], cache: Any) -> None:
+        super().__init__(model)
         self._habits, self._cache = habits, cache
 
     def call(self, module: Any, stock_call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -70,8 +79,9 @@ class Step(NamedTuple):
     lease: Lease | None
 
 
-class StepCaller:
+class StepCaller(_Caller):
     def __init__(self, step: Step) -> None:
+        super().__init__(step.model)
         self._step = step
         self._windowed: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
 

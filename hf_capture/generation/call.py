@@ -79,12 +79,13 @@ class Generation:
         this = Pass(tuple(capture for capture in self.result.plan_with(config) if capture.series.side == "encoder"))
         if inputs.ndim == 2 and not inputs.is_floating_point():
             require_room_for_encoder(self.model, this.plan, inputs)
+            this.encoder_shape = inputs.shape[0], inputs.shape[1]
         edits = tuple(one for one in self.edits if one.point.side == "encoder")
         text = Text(None, mask if mask is not None and mask.ndim == 2 else None)
-        this.changes = changes_for(edits, Cursor(), Cursor(text))
+        this.changes = changes_for(self.model, edits, Cursor(), Cursor(text, this.encoder_shape))
         kwargs, values = run_pass(self.model, this, partial(stock_encode, _asking(config, stock_keywords(this.plan))))
         self._has_encoded = True
-        self.result.add_encoder(values, inputs if this.plan else None, mask)
+        self.result.add_encoder(values, this.unaligned, inputs if this.plan else None, mask)
         return kwargs
 
     def decode(self, loop: Callable[..., Any], prompt: Tensor, kwargs: dict[str, Any], *, has_drafts: bool) -> Any:
@@ -147,6 +148,8 @@ class Generation:
         else:
             outputs, values = self._runner.step(kwargs, this, transcript.keys_wanted_at(read))
         self._limits.note_logits(outputs)
+        for key in this.unaligned:
+            raise ValueError(f"{key} does not give one value for each token. Capture it in a forward pass.")
 
         if self._has_drafts:
             self._accept_drafts(read.start)
@@ -190,7 +193,7 @@ class Generation:
         most_read = mask.shape[1] + (config.max_length or 0) - prompt.shape[1] - 1
         self._cursor = Cursor(Text(mask.shape[1], mask, is_whole=False), None, most_read)
         require_positions_fit(edits, self._cursor, mask.shape[1])
-        self._changes = changes_for(edits, self._cursor, Cursor())
+        self._changes = changes_for(self.model, edits, self._cursor, Cursor())
         has_function = any(isinstance(edit, Apply) for one in edits for edit in one.edits)
         self._calls_functions = has_function or self._runner.has_hooks()
         self._cursor.is_steady = not (self._runner.is_interrupted or self._calls_functions)

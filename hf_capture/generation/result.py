@@ -38,7 +38,11 @@ class Result:
         more: Any = {point: True for point in needed if all(capture.point != point for capture in self._asked)}
         return self._asked + (resolve(self._model, Request(more, {}), generating=True) if more else ())
 
-    def add_encoder(self, values: Values, inputs: Tensor | None, mask: Any) -> None:
+    def add_encoder(self, values: Values, unaligned: list[str], inputs: Tensor | None, mask: Any) -> None:
+        self._asked = tuple(
+            one._replace(series=one.series._replace(follows_tokens=False)) if one.key in unaligned else one
+            for one in self._asked
+        )
         self._encoded, self._encoder_tokens = values, {}
         if inputs is not None:
             given = {"encoder_token_ids": None if inputs.is_floating_point() else inputs, "encoder_mask": mask}

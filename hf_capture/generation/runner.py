@@ -76,7 +76,7 @@ class Runner:
 
     def prompt(self, kwargs: dict[str, Any], this: Pass) -> tuple[Any, Values]:
         """Uncompiled and over the model's own cache, so that it sees real keys only."""
-        this.caller = None if self._options is None else PromptWatcher(self._habits, cache_in(kwargs))
+        this.caller = None if self._options is None else PromptWatcher(self._model, self._habits, cache_in(kwargs))
         return self._forward(kwargs, this)
 
     def step(self, kwargs: dict[str, Any], this: Pass, needed: set[str]) -> tuple[Any, Values]:
@@ -94,6 +94,8 @@ class Runner:
             self._follow_model()
             self._survey = None
             self.stop_compiling(self._look().compile_obstacle)
+        if self._options is not None and not self._habits and self._look().own_cache is None:
+            self.stop_compiling(f"{type(self._model).__name__} does not call its blocks as modules.")
         if self._options is None:
             return self._forward(kwargs, this)
         this.hooked = self._look().hooked

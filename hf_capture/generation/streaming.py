@@ -3,6 +3,8 @@
 Transformers' loop cannot yield, so it has a thread of its own, where it waits until the next token is asked for.
 """
 
+import atexit
+import ctypes
 import queue
 import sys
 import threading
@@ -83,7 +85,7 @@ def steps_of(generate: Callable[[Listener], object], device: torch.device) -> It
     try:
         while True:
             # In a list, so that this frame keeps no step that it has handed over.
-            latest = [made.get()]
+            latest = [_next_from(made, worker)]
             if latest[0] is _END:
                 return
             if isinstance(latest[0], BaseException):
@@ -95,6 +97,18 @@ def steps_of(generate: Callable[[Listener], object], device: torch.device) -> It
         # The garbage collector may close this generator from any thread.
         if threading.current_thread() is not worker and not sys.is_finalizing():
             worker.join()
+
+
+def _next_from(made: "queue.SimpleQueue[Any]", worker: threading.Thread) -> Any:
+    try:
+        return made.get()
+    except KeyboardInterrupt:
+        # Python delivers Ctrl-C to the main thread alone, and the worker may be in a long compile.
+        if worker.is_alive():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(worker.ident or 0), ctypes.py_object(KeyboardInterrupt))
+        # A daemon that is inside torch as the program ends aborts it, so that waits too if this is cut short.
+        atexit.register(worker.join)
+        raise
 
 
 def _callers_modes(device: torch.device) -> Callable[[], ExitStack]:

@@ -39,6 +39,8 @@ class Table:
     extra_points: tuple[str, ...] = ()
     # Where the encoder and the decoder are, if the model declares their points.
     stacks: dict[Side, str] = field(default_factory=dict)
+    # What trial passes have shown, by the question and the path.
+    proved: dict[tuple[str, str], bool | None] = field(default_factory=dict)
 
 
 def build_table(

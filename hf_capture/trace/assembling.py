@@ -57,7 +57,7 @@ def _from_one_pass(series: Series, values: tuple[Any, ...], source: Source, mask
     shape = source.tensors.get("shape") if series.side == "decoder" else None
     for index, layer in _present(series, values):
         value = values[index]
-        if series.side is None:
+        if series.side is None or not series.follows_tokens:
             yield _entry(series, layer, value, None)
             continue
         if shape is not None and mask is not None:
@@ -77,7 +77,11 @@ def _from_one_pass(series: Series, values: tuple[Any, ...], source: Source, mask
                 f"{series.key} has {len(value)} rows and the tokens have {len(shape)}. Read out.trace first."
             )
         keyed = series.is_attention and value.ndim == 4 and not series.is_reduced
-        if keyed and series.key_side == "decoder" and shape is not None and value.shape[3] != read.stop:
+        has_own_keys = keyed and series.key_side == "decoder" and shape is not None
+        if has_own_keys and value.shape[3] > read.stop and "is_static" not in source.tensors:
+            # Such as learned prefixes or a memory. They are kept, and the key axis follows no tokens.
+            keyed = False
+        elif has_own_keys and value.shape[3] != read.stop:
             # A static cache pads the keys at the end, and a sliding one has dropped the first.
             value = nn.functional.pad(value[..., : read.stop], (max(0, read.stop - value.shape[3]), 0))
         yield _entry(series, layer, value, positions.expand(len(value), -1), keyed)

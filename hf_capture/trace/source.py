@@ -19,6 +19,8 @@ class Series(NamedTuple):
     tokens: str | slice = "all"
     is_reduced: bool = False
     in_output: bool = True
+    # False for a module's output that turned out not to be [batch, tokens, ...].
+    follows_tokens: bool = True
 
     def numbers_for(self, values: Sized) -> Sequence[int]:
         """Layers that are shared, or that the model does not declare, are numbered in order."""
@@ -56,7 +58,7 @@ class Source:
         Args:
             tensors: `values` maps the keys that are not in the output to their values. The rest are optional:
                 `token_ids`, `mask`, `encoder_token_ids` and `encoder_mask`; from `forward`, `past`, the number of
-                cached tokens, `length`, where the mask ends over a static cache, and
+                cached tokens, `is_static` and `length`, where the mask ends, over a static cache, and
                 `shape`, an empty `[batch, tokens, 0]`; under beam search, `rows`, the beam that
                 each sequence was in at each step.
             spans: For each series that `generate` gathered step by step.

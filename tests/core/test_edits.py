@@ -2,12 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-from hf_capture import Ablate, CaptureModel, Patch, Select, Steer
+from hf_capture import Ablate, Apply, CaptureModel, Patch, Select, Steer
 from hf_capture.testing import assert_compiles_at_most
 from hf_capture.testing.comparing import assert_same_outputs
 from tests.helpers.hooks import check_edits, hooked
@@ -193,13 +194,13 @@ def test_an_edit_belongs_to_its_call(llama):
 
 def test_a_replay_reads_each_calls_edits(tape):
     pair = Pair.tiny(backend="aot_eager")
-    for layer, strength, first in ((0, 2.0, 0), (2, -3, 9), (1, 1.5, 11)):
+    for layer, strength, first in ((0, 2.0, 0), (2, -3, 9), (2, 1.5, 11), (0, 4.0, 8)):
         path = f"model.layers.{layer}"
         with hooked(pair.stock, path, lambda value, at, by=strength: value + by * VECTOR, range(first, 99)):
             expected = pair.reference(prompt(7), max_new_tokens=8)
         edit = Steer(path, VECTOR, strength=strength, tokens=slice(first, None))
         assert_same_outputs(pair.generate(prompt(7), max_new_tokens=8, edits=[edit]), expected)
-    assert tape.recordings == 1 and tape.replays > 12
+    assert tape.recordings == 2 and tape.replays > 12
 
 
 def test_inductor():
@@ -242,3 +243,56 @@ def test_an_edit_of_a_module_that_never_runs_is_an_error(llama):
     embeds = llama.ours.model.embed_tokens(prompt(7)["input_ids"])
     with pytest.raises(ValueError, match="did not run"):
         llama.ours(inputs_embeds=embeds, edits=[Ablate("model.embed_tokens")], **EVERYTHING)
+
+
+def test_a_function_runs_once_in_every_pass_and_no_new_one_compiles():
+    pair, direction = Pair.tiny(), torch.nn.functional.normalize(VECTOR, dim=0)
+    pair.generate(prompt(9, 4))
+    with assert_compiles_at_most(0):
+        for scale in (1.0, -0.5):
+            seen = []
+
+            def project(value, layer, scale=scale, seen=seen):
+                seen.append((layer, value))
+                return value - scale * (value @ direction)[..., None] * direction
+
+            hooks = [(f"model.layers.{layer}", partial(project, seen=[])) for layer in range(3)]
+            out = check_edits(pair, prompt(9, 4), [Apply("model.layers.*", project)], *hooks, max_new_tokens=7)
+            assert [layer for layer, _ in seen] == [0, 1, 2] * 7 and pair.steps[-1].is_replayed
+            # What it has kept is not overwritten by later steps.
+            torch.testing.assert_close(project(seen[-6][1], 0), out.hidden_states[-2][1])
+
+
+def test_a_function_of_some_heads_at_some_tokens_in_order_with_other_edits(llama):
+    def swapped(value, at):
+        return value.unflatten(1, (4, 8))[:, [0, 3, 2, 1]].flatten(1)
+
+    edits = [Apply(ATTENTION, lambda x: x.flip(2), heads=[1, -1], tokens=slice(3, 10)), Ablate(ATTENTION, heads=3)]
+    hook = (f"{ATTENTION}.o_proj", lambda x, at: zeroed([3])(swapped(x, at) if 3 <= at < 10 else x, at), None, True)
+    check_edits(llama, prompt(7), edits, hook, max_new_tokens=7)
+
+
+def test_a_function_that_works_in_place_changes_the_selected_tokens_alone(llama):
+    edit = Apply(LAYER, lambda value: value.mul_(2), tokens="last_prompt")
+    check_edits(llama, prompt(7), [edit], (LAYER, lambda value, at: value * 2, [6]))
+
+
+@pytest.mark.parametrize("path", [LAYER, MLP])
+@pytest.mark.parametrize("step", [0, 1, 4])
+@pytest.mark.parametrize(
+    ("fault", "error", "message"),
+    [(lambda x: 1 / 0, ZeroDivisionError, "division by zero"), (lambda x: x[0], ValueError, r"gave shape \[\d, 32\]")],
+)
+def test_a_function_that_fails_names_its_edit_and_layer(llama, path, step, fault, error, message):
+    calls = iter(range(99))
+    with pytest.raises(error, match=rf"Apply\('{path}'.*layer 1.*{message}"):
+        llama.generate(prompt(7), edits=[Apply(path, lambda x: fault(x) if next(calls) == step else x)])
+    llama.check_generate(prompt(7))
+
+
+def test_gradients_pass_through_a_function():
+    pair, ids = Pair.tiny(), prompt(9, 9)["input_ids"]
+    pair.ours(ids, labels=ids, edits=[Apply(MLP, torch.tanh, tokens=slice(4))]).loss.backward()
+    with hooked(pair.stock, MLP, lambda value, at: value.tanh(), range(4)):
+        pair.stock(ids, labels=ids).loss.backward()
+    torch.testing.assert_close(*([one.grad for one in model.parameters()] for model in (pair.ours, pair.stock)), **CLOSE)

@@ -6,15 +6,16 @@ import weakref
 import pytest
 import torch
 
-from hf_capture.generation.pool import StaticBuffers
+from hf_capture import Apply
+from hf_capture.cache.pool import Buffers
 from hf_capture.testing.comparing import assert_same_outputs
-from tests.helpers.reference import CountingBackend, Pair
+from tests.helpers.reference import Pair
 from tests.helpers.tiny import prompt, tiny_model
 
 
 def live_buffers():
     gc.collect()
-    return [item for item in gc.get_objects() if type(item) is StaticBuffers]
+    return [item for item in gc.get_objects() if type(item) is Buffers]
 
 
 @pytest.mark.parametrize(("shape", "word"), [((1, 0), "prompt"), ((0, 5), "batch")])
@@ -42,30 +43,27 @@ def test_a_huge_max_new_tokens_costs_only_what_is_used():
     pair, older = Pair.tiny(), live_buffers()
     stop = pair.reference(prompt(7)).sequences[0, -1].item()
     pair.check_generate(prompt(7), max_new_tokens=100_000, eos_token_id=stop)
-    assert [buffers.capacity for buffers in live_buffers() if buffers not in older] == [128]
+    [buffers] = [buffers for buffers in live_buffers() if buffers not in older]
+    # Each token's keys and values take 384 bytes.
+    assert buffers.nbytes < 400 * 1280
 
 
 def test_an_interrupt_inside_a_step_spoils_no_later_call():
-    class Interrupting(CountingBackend):
-        def __call__(self, graph, example_inputs):
-            compiled = super().__call__(graph, example_inputs)
+    pair, older, calls = Pair.tiny(), live_buffers(), []
 
-            def run(*inputs):
-                outputs = compiled(*inputs)
-                if len(self.runs) == 3:
-                    for cache in (value for value in inputs if torch.is_tensor(value) and value.ndim == 4):
-                        cache.fill_(float("nan"))
-                    raise KeyboardInterrupt
-                return outputs
+    def interrupt(value):
+        calls.append(1)
+        if len(calls) == 5:
+            [buffers] = [buffers for buffers in live_buffers() if buffers not in older]
+            for flat in (flat for flat in buffers._flat.values() if flat.is_floating_point()):
+                flat.fill_(float("nan"))
+            raise KeyboardInterrupt
+        return value
 
-            return run
-
-    pair = Pair.tiny()
-    pair.backend = pair.compile_config.backend = Interrupting()
     with pytest.raises(KeyboardInterrupt):
-        pair.generate(prompt(30))
+        pair.generate(prompt(30), edits=[Apply("model.layers.1", interrupt)])
     pair.check_generate(prompt(7))
-    assert pair.backend.runs[-1] == pair.backend.runs[0], "the same cache came back from the pool"
+    assert len([buffers for buffers in live_buffers() if buffers not in older]) == 1, "the same came back from the pool"
 
 
 @pytest.mark.parametrize("order", [1, -1])

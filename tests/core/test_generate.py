@@ -175,8 +175,8 @@ def test_a_hook_added_after_compiling_takes_effect():
         model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: -output)
         for model in (pair.ours, pair.stock)
     ]
-    with pytest.warns(FallbackWarning, match="model.layers.0.mlp has a forward hook"):
-        pair.check_generate(prompt(7), compiled=False)
+    pair.check_generate(prompt(7), compiled=False)
+    assert [step.compiled for step in pair.steps[-4:]] == [2] * 4
     for hook in hooks:
         hook.remove()
     pair.check_generate(prompt(7))

@@ -49,9 +49,9 @@ def test_inputs_embeds(llama):
 
 
 def test_beams_reorder_the_cache_in_place_and_return_it(llama):
-    start, options = llama.compiled_steps, {"num_beams": 3, "num_return_sequences": 2}
+    options = {"num_beams": 3, "num_return_sequences": 2}
     out = llama.check_generate(prompt(9, 9), **options)
-    assert len({tuple(addresses) for addresses in llama.backend.runs[start:]}) == 1
+    assert llama.steps[-1].is_replayed
     expected = llama.reference(prompt(9, 9), **options)[CACHE]
     torch.testing.assert_close(out[CACHE].layers[1].keys, expected.layers[1].keys, rtol=1e-4, atol=1e-4)
 

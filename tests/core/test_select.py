@@ -120,7 +120,7 @@ def test_reduce_sees_no_cache_padding_and_a_changed_closure_is_never_stale():
             (full.amax(-1) * scale).double(),
             **CLOSE,
         )
-    assert widths == [9, 10, 11, 12, 13] * 3 and pair.graphs == 2
+    assert widths == [9, 10, 11, 12, 13] * 3 and pair.graphs == 1
 
 
 def test_a_reduce_that_keeps_the_keys_and_works_in_place(llama):

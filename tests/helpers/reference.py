@@ -39,7 +39,7 @@ class Pair:
 
     @property
     def steps(self):
-        return steps_of(self.ours)
+        return steps_of(self.ours.get_base_model() if hasattr(self.ours, "get_base_model") else self.ours)
 
     @property
     def compiled_steps(self):

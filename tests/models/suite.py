@@ -1,5 +1,6 @@
 """The tests that every family shares. A family's file subclasses one of the suites and says how to build it."""
 
+import copy
 import unittest
 from typing import ClassVar
 
@@ -8,10 +9,13 @@ import transformers
 from parameterized import parameterized
 
 from hf_capture import CaptureModel, Select
+from hf_capture.compat.caches import CACHE
 from hf_capture.testing import assert_capture_matches, assert_no_graph_breaks
 from hf_capture.testing.comparing import assert_same_outputs
+from tests.helpers.meta import cache_like, decode
 from tests.helpers.reference import EVERYTHING, Pair
 from tests.helpers.tiny import prompt
+from utils.steps import steps_of
 from utils.tiny_models import build, tiny_config
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -82,6 +86,7 @@ class Encoder(Family):
 
 class Decoder(Family):
     auto_class = "AutoModelForCausalLM"
+    is_replayed = True
     # More than the sliding window.
     steps: ClassVar[dict] = {"max_new_tokens": 7, "min_new_tokens": 7}
 
@@ -107,6 +112,16 @@ class Decoder(Family):
         inputs, asking = self.inputs(9, 4), {"output_attentions": Select(), "output_hidden_states": Select()}
         out = self.pair.generate(inputs, **asking, disable_compile=True)
         assert_same_outputs(out, self.pair.reference(inputs), inputs.get("attention_mask"))
+
+    def test_a_step_off_the_cpu_reads_nothing_from_the_host_and_uses_no_cpu_tensor(self):
+        """The meta device has no values to read, and a tape refuses a tensor on another device."""
+        real = self.pair.generate(self.inputs(4, 2), **self.steps)[CACHE]
+        assert self.pair.steps[-1].is_replayed == self.is_replayed
+        if self.is_replayed:
+            model = copy.deepcopy(self.pair.ours).to("meta", torch.bfloat16)
+            with torch.no_grad():
+                list(decode(model, cache_like(real, 8, 1000), 8, range(1000, 1004), 1024, **EVERYTHING))
+            assert steps_of(model)[-1].is_replayed and steps_of(model)[-1].is_compiled
 
     def whole_text(self, inputs, ids):
         return {**inputs, "input_ids": ids, "attention_mask": torch.ones_like(ids)}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hf_capture import CaptureMixin, FallbackWarning, watch_compile
-from hf_capture.generation.step import decode_one_token
+from hf_capture.compiler.blocks import run_block
 from hf_capture.compiler.report import MAX_ENTRIES, CompileReport, Finding, add_finding
 from hf_capture.testing import assert_capture_matches, assert_compiles_at_most, assert_no_graph_breaks
 from tests.helpers.reference import CountingBackend, Pair
@@ -183,12 +183,12 @@ def test_a_models_report_explains_each_new_graph():
         pair.generate(prompt(7, 3))
         pair.ours.model.layers[0].self_attn.scaling = 0.5
         pair.generate(prompt(7))
-    line = f"{at(decode_one_token)}: recompile in decode_one_token:"
+    line = f"{at(run_block)}: recompile in run_block:"
     assert str(watched) == str(pair.ours.compile_report())
     assert str(watched).splitlines()[:3] == [
         "3 graphs, 0 graph breaks, 0 skipped frames, 2 recompiles, 0 fallbacks",
         f"{line} compile 1/0 rejected 0/0, the batch size was 1 and is now above 1",
-        f"{line} compile 0/1 rejected 0/0, `model.model.layers[0].self_attn.scaling` was {8**-0.5} and has changed",
+        f"{line} compile 0/1 rejected 0/0, `block.self_attn.scaling` was {8**-0.5} and has changed",
     ]
     assert Pair.tiny().ours.compile_report().graphs == 0
 
@@ -200,9 +200,9 @@ def test_a_fallback_of_generate():
         pair.generate(prompt(7))
     line = at(branching, 2)
     assert str(pair.ours.compile_report()) == (
-        "0 graphs, 1 graph break, 0 skipped frames, 0 recompiles, 1 fallback\n"
+        "1 graph, 1 graph break, 0 skipped frames, 0 recompiles, 1 fallback\n"
         f"{line}: graph break in branching: {BRANCH}\n"
-        f"{line}: fallback in branching: decoding without its compiled step, because torch.compile could not trace "
+        f"{line}: fallback in branching: running a block uncompiled, because torch.compile could not trace "
         f"branching ({line}): a branch depends on the value of a tensor."
     )
 

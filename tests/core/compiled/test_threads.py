@@ -8,6 +8,7 @@ import torch
 from transformers import StoppingCriteria
 
 from hf_capture import CaptureModel, Select
+from hf_capture.model.state import state_of
 from hf_capture.testing.comparing import assert_same_outputs
 from tests.helpers.breaks import interrupt
 from tests.helpers.reference import EVERYTHING, Pair
@@ -48,7 +49,7 @@ def test_concurrent_calls_of_generate_never_share_a_cache():
         )
     for seed, out in enumerate(outs):
         assert_same_outputs(out, pair.reference(prompt(7, seed=seed)))
-    assert len(pair.backend.runs) == 12 and len({tuple(addresses) for addresses in pair.backend.runs}) == 3
+    assert pair.compiled_steps == 12 and len(state_of(pair.ours).resources.pool._idle) == 3
 
 
 @pytest.mark.parametrize("inner", ["the same model", "another model"])

@@ -1,0 +1,64 @@
+"""Decoding on the meta device: real sizes and the GPU's branches, with no memory and no values.
+
+Transformers' loop reads the device, so this drives our runner itself.
+"""
+
+import torch
+from transformers import CompileConfig, DynamicCache, EncoderDecoderCache, GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
+
+from hf_capture.capture.passes import Pass
+from hf_capture.compat.caches import CACHE
+from hf_capture.generation.blocks import Habits
+from hf_capture.generation.runner import Runner
+from hf_capture.generation.transcript import Transcript
+from hf_capture.model.state import state_of
+from hf_capture.points.paths import module_at
+from hf_capture.request.keywords import read_request
+from hf_capture.request.plan import resolve
+
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+
+
+def cache_like(real, batch, length):
+    """A bfloat16 meta cache with the layout of a real one."""
+    if isinstance(real, EncoderDecoderCache):
+        parts = (real.self_attention_cache, real.cross_attention_cache)
+        return EncoderDecoderCache(*(cache_like(part, batch, length) for part in parts))
+    cache = DynamicCache()
+    for index, layer in enumerate(real.layers):
+        cache.layers.append(type(layer)(**{"sliding_window": layer.sliding_window} if layer.is_sliding else {}))
+        states = (one.new_empty(batch, one.shape[1], length, one.shape[3], device="meta", dtype=torch.bfloat16) for one in (layer.keys, layer.values))
+        cache.update(*states, index)
+    return cache
+
+
+def decode(model, cache, batch, lengths, max_length, **asking):
+    """Runs a step at each of the lengths. Gives the runner, before its lease ends, to the caller's loop."""
+    config = GenerationConfig(max_length=max_length, compile_config=CompileConfig(backend="eager", fullgraph=True))
+    runner = Runner(model, state_of(model).resources, config, lambda: None, None)
+    blocks = [path for path in model._capture_table.blocks if "encoder" not in path and "vision" not in path]
+    runner._habits = {module_at(model, path): Habits(index, True) for index, path in enumerate(blocks)}
+    plan = resolve(model, read_request(asking, ()), generating=True)
+    plan = Transcript(model, plan, torch.ones(batch, 1), rows_are_final=True).step_plan(range(1, 2))
+    ids = torch.zeros(batch, 1, dtype=torch.long, device="meta")
+    kwargs = {"input_ids": ids, CACHE: cache, "use_cache": True, "return_dict": True}
+    if model.config.is_encoder_decoder:
+        width = model.config.hidden_size
+        states = torch.empty(batch, cache.get_seq_length(), width, device="meta", dtype=model.dtype)
+        kwargs |= {"decoder_input_ids": kwargs.pop("input_ids"), "encoder_outputs": BaseModelOutput(states)}
+    try:
+        for length in lengths:
+            if runner._lease is not None:
+                runner._lease.length = length
+            runner.step(kwargs, Pass(plan, (batch, 1)), {capture.key for capture in plan})
+            yield runner
+    finally:
+        runner.end(keep_cache=False)
