@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 from ..compat.caches import cache_in, is_static, past_length
-from ..compat.compiler import inlined_only
+from ..compat.compiler import inlined_only, is_exporting
 from ..points.model import Model
 from ..request.keywords import read_request
 from ..request.memory import estimate, require_room, require_room_for_encoder
@@ -164,6 +164,11 @@ def _with_results(model: Model, outputs: Any, this: Pass, found: Values, tensors
             outputs, capture.point
         ):
             raise missing(model, capture.point)
+    if torch.compiler.is_dynamo_compiling() and is_exporting():
+        # A strict export can describe stock's output classes alone.
+        if tensors["values"]:
+            raise ValueError("A strict export has no place for what capture asks for. Export with strict=False.")
+        return type(outputs)(**{**outputs, **fields})
     series = [capture.series for capture in plan if capture.key in found]
     series = [one._replace(follows_tokens=False) if one.key in this.unaligned else one for one in series]
     return with_trace(outputs, fields, Source(tuple(series), tensors))

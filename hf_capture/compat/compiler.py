@@ -26,6 +26,11 @@ at_trace_time = torch.compiler.assume_constant_result
 assert_in_graph = torch._assert_async
 
 
+@at_trace_time
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def tracing_lock() -> Any:
     """While it is held, Dynamo traces nothing in any other thread."""
     return torch._dynamo.convert_frame.compile_lock

@@ -45,9 +45,13 @@ class CompiledBlocks:
     def compiler_failure(self, options: CompileOptions) -> str | None:
         return self._failures.get(options.identity)
 
-    def forget_untraceable(self) -> None:
-        for graphs in list(self._graphs.values()):
-            graphs.untraceable.clear()
+    def forget(self, *, graphs_too: bool) -> None:
+        """The model has changed, so a block that could not be traced gets another try."""
+        with self._lock:
+            for graphs in self._graphs.values():
+                graphs.untraceable.clear()
+            if graphs_too:
+                self._graphs.clear()
 
     def call(self, step: "StepCompiles", block: nn.Module, variant: Variant, *inputs: Any) -> Any:
         """Raises `CannotCompile`, at once if it has before."""

@@ -1,5 +1,7 @@
 """Adding capture to the submodules of one model, and taking it off. Only those instances change."""
 
+from types import FunctionType
+from typing import Any
 from weakref import ref
 
 from torch import nn
@@ -51,12 +53,13 @@ def uninstall(model: nn.Module) -> None:
         modules.refresh_compiled_wrapper(module)
 
 
-def installed_for(model: nn.Module) -> object:
-    """Changes when `install` has to run again: a layer was added or replaced, a class changed, or a point registered."""
+def installed_for(model: nn.Module) -> tuple[object, dict[Any, Any]]:
+    """What `install` depends on: the modules and the registry, and apart from these the classes' methods."""
     listed = list(model.modules())
     classes = list(map(stock_class, listed))
-    forwards = {base: vars(base).get("forward") for kind in set(classes) for base in kind.__mro__}
-    return registry_revision(), list(map(ref, listed)), classes, [isinstance(one, Root) for one in listed], forwards
+    bases = {base for kind in set(classes) for base in kind.__mro__[:-1] if "_capture_parameters" not in vars(base)}
+    methods = {base: [member for member in vars(base).values() if type(member) is FunctionType] for base in bases}
+    return (registry_revision(), list(map(ref, listed)), classes, [isinstance(one, Root) for one in listed]), methods
 
 
 def _install_site(module: nn.Module, site: Site, may_turn_eager: bool) -> None:

@@ -15,17 +15,20 @@ class ModelState:
         self.resources = Resources()
         # How many submodules the user has compiled.
         self.compiled_modules = 0
-        self._installed_for: object = None
+        self._installed_for: tuple[object, dict[type, object]] = (None, {})
         self._lock = threading.Lock()
 
     def keep_installed(self, model: Model) -> None:
         """Follow changes to the model's modules, or a new layer would be missing from the results."""
         self.compiled_modules = sum(map(is_compiled_in_place, model.modules()))
         with self._lock:
-            if self._installed_for != installed_for(model):
+            if self._installed_for != (now := installed_for(model)):
+                methods = self._installed_for[1]
+                # Dynamo does not notice that a module's class has been given another method.
+                is_stale = any(methods.get(base, members) != members for base, members in now[1].items())
+                self.resources.blocks.forget(graphs_too=is_stale)
                 model._capture_follow_class()
                 install(model)
-                self.resources.blocks.forget_untraceable()
                 self._installed_for = installed_for(model)
 
 

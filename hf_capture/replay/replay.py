@@ -138,11 +138,15 @@ def _kinds(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
 def _lay_out(tape: Tape) -> tuple[dict[Any, int], int]:
     """Each allocation's place in one buffer, and its size. A place is used again once nothing will read it."""
     used = [list(dict.fromkeys(_allocations((entry.args, entry.kwargs, entry.results)))) for entry in tape.entries]
-    inputs = [
-        memory for entry, memories in zip(tape.entries, used, strict=True) if entry.kind == INPUT for memory in memories
-    ]
-    # Inputs are written before the step, and kept for the next.
-    used = [inputs, *used, list(dict.fromkeys([*inputs, *_allocations(tape.outputs)]))]
+    kept, seen = [], set[int]()
+    for entry, memories in zip(tape.entries, used, strict=True):
+        only_reads = entry.kind == CALLBACK or (entry.kind == OPERATOR and not dispatch.writes_in_place(entry.function))
+        # An input is written before the step, and kept for the next. What is read before anything on the tape has
+        # written it stays zero, so that the proof fails and no old value can pass for it.
+        kept += memories if entry.kind == INPUT else set(_allocations(entry.args)) - seen if only_reads else ()
+        seen.update(memories)
+    kept += set(_allocations(tape.outputs)) - seen
+    used = [list(dict.fromkeys(kept)), *used, list(dict.fromkeys([*kept, *_allocations(tape.outputs)]))]
     last_use = {memory: number for number, memories in enumerate(used) for memory in memories}
     sizes = [-(-size // ALIGNMENT) * ALIGNMENT for size in tape.sizes]
     offsets: dict[Any, int] = {}

@@ -85,6 +85,10 @@ class Snapshot:
         names = [name for name in function.__code__.co_names if name in function.__globals__]
         cells = [cell for cell in function.__closure__ or () if _is_filled(cell)]
         self._globals += [(function.__globals__, name) for name in names]
+        if function.__globals__.get("__name__", "").startswith("transformers.models."):
+            # Some of a model's functions hide in wrappers. A script's globals would change at every step.
+            self._tables += [] if id(function.__globals__) in self._seen else [function.__globals__]
+            self._seen.add(id(function.__globals__))
         self._cells += cells
         referred = [*map(function.__globals__.get, names), *(cell.cell_contents for cell in cells)]
         self._follow([one for one in referred if isinstance(one, FunctionType)], depth)

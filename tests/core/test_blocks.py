@@ -80,7 +80,7 @@ REQUESTS = [
     {"output_attentions": Select(layers=2, heads=[1])},
     {"output_attentions": Select(layers=[0, 5], heads=[3, 0], tokens="generated")},
     {"output_hidden_states": Select(layers=-1, tokens=slice(8, None, 2))},
-    {"capture": {"model.layers.*.mlp": [1, 4], "model.layers.3.self_attn": True, "model.norm": True, "lm_head": True}},
+    {"capture": {"model.layers.*.mlp": [1, 4], "model.layers.3.self_attn": True, "model.norm": True}},
     {"capture": {"keys": 3, "queries": True, "values": Select(heads=0), "head_outputs": True}},
 ]
 

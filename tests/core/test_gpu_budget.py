@@ -19,28 +19,40 @@ from utils.steps import steps_of
 LENGTHS = [start + step for start in (64, *range(128, 1000, 128)) for step in range(3)]
 
 
-def test_a_repeated_call_to_1000_tokens_records_nothing_again_and_recordings_are_small(monkeypatch):
-    made, real = [], repeating.Recording
-    monkeypatch.setattr(real, "__init__", lambda self, tape, init=real.__init__: made.append(self) or init(self, tape))
+@pytest.fixture
+def recordings(monkeypatch):
+    made, init = [], repeating.Recording.__init__
+    monkeypatch.setattr(repeating.Recording, "__init__", lambda self, tape: made.append(self) or init(self, tape))
+    return made
+
+
+def llama_8b(**changes):
     with torch.device("meta"):
-        # Depth changes no ratio here, and each layer's step takes time on the meta device.
-        model = CaptureModel.from_config(LlamaConfig(**LLAMA_8B | {"num_hidden_layers": 8}), dtype=torch.bfloat16).eval()
+        return CaptureModel.from_config(LlamaConfig(**LLAMA_8B | changes), dtype=torch.bfloat16).eval()
 
-    def call(batch):
-        cache, states = DynamicCache(), torch.empty(batch, 8, 64, 128, device="meta", dtype=torch.bfloat16)
-        for layer in range(8):
-            cache.update(states, states, layer)
-        with torch.no_grad():
-            return [runner._lease.buffers.nbytes for runner in decode(model, cache, batch, LENGTHS, 1000, **EVERYTHING)][-1]
 
-    for batch in (8, 1):
-        call(batch)
-        cache_bytes = 8 * 2 * batch * 8 * 1024 * 128 * 2
-        assert max(recording.buffer.nbytes for recording in made[-8:]) < 0.05 * cache_bytes
-    assert len(made) == 16
-    for batch in (8, 1):
-        call(batch)
-    assert len(made) == 16 and steps_of(model)[-1].is_replayed
+@torch.no_grad()
+def call(model, batch, lengths):
+    cache, states = DynamicCache(), torch.empty(batch, 8, lengths[0], 128, device="meta", dtype=torch.bfloat16)
+    for layer in range(model.config.num_hidden_layers):
+        cache.update(states, states, layer)
+    decode(model, cache, batch, lengths, 1000, **EVERYTHING)
+    assert steps_of(model)[-1].is_replayed
+
+
+def test_a_repeated_call_to_1000_tokens_records_nothing_again(recordings):
+    model = llama_8b(num_hidden_layers=2)
+    for _ in range(2):
+        for batch in (8, 1):
+            call(model, batch, LENGTHS)
+        assert len(recordings) == 2 * 8
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_a_recording_adds_under_a_twentieth_to_the_cache(recordings, batch):
+    call(llama_8b(), batch, [996, 997, 998])
+    [recording] = recordings
+    assert recording.buffer.nbytes < 0.05 * (32 * 2 * batch * 8 * 1024 * 128 * 2)
 
 
 class Counting(TorchDispatchMode):

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+from functools import partial
 
 import peft
 import pytest
@@ -170,7 +171,7 @@ def test_ids_stay_integers():
 
 def test_an_overflow_is_an_error_that_names_bfloat16(llama):
     edits, select = [Steer(LAYER, VECTOR * 1e5, tokens=slice(6, None))], Select(layers=2, dtype=torch.float16)
-    for call in (llama.ours, lambda **options: llama.generate(options)):
+    for call in (llama.ours, partial(llama.ours.generate, max_new_tokens=1, disable_compile=True)):
         with pytest.raises(OverflowError, match=r"float16 cannot hold it.*bfloat16"):
             call(**prompt(7), edits=edits, output_hidden_states=select)
     with pytest.raises(OverflowError, match="float16"):

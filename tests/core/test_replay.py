@@ -74,6 +74,7 @@ CHANGES = {
         lambda m, a, out: (-out[0], out[1])
     ),
     "global": lambda model, patch: patch.setattr(modeling_llama, "rotate_half", lambda x: x),
+    "instance's forward": lambda model, _: setattr(model.model.layers[1].mlp, "forward", torch.tanh),
     "MLP's class": new_forward("LlamaMLP"),
     "attention's class": new_forward("LlamaAttention"),
 }
@@ -85,7 +86,7 @@ def test_a_change_between_calls_takes_effect(change, monkeypatch):
     before = pair.generate(prompt(7), output_logits=True)
     for model in (pair.ours, pair.stock) if change in CHANGES and "class" not in change else (None,):
         CHANGES.get(change, new_forward(change))(model, monkeypatch)
-    after = pair.check_generate(prompt(7), output_logits=True)
+    after = pair.check_generate(prompt(7), compiled=not change.startswith("hook"), output_logits=True)
     assert change == "block" or not torch.allclose(before.logits[-1], after.logits[-1])
 
 

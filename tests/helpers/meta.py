@@ -41,7 +41,7 @@ def cache_like(real, batch, length):
 
 
 def decode(model, cache, batch, lengths, max_length, **asking):
-    """Runs a step at each of the lengths. Gives the runner, before its lease ends, to the caller's loop."""
+    """Runs a step at each of the lengths."""
     config = GenerationConfig(max_length=max_length, compile_config=CompileConfig(backend="eager", fullgraph=True))
     runner = Runner(model, state_of(model).resources, config, lambda: None, None)
     blocks = [path for path in model._capture_table.blocks if "encoder" not in path and "vision" not in path]
@@ -59,6 +59,5 @@ def decode(model, cache, batch, lengths, max_length, **asking):
             if runner._lease is not None:
                 runner._lease.length = length
             runner.step(kwargs, Pass(plan, (batch, 1)), {capture.key for capture in plan})
-            yield runner
     finally:
         runner.end(keep_cache=False)

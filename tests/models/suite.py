@@ -120,7 +120,7 @@ class Decoder(Family):
         if self.is_replayed:
             model = copy.deepcopy(self.pair.ours).to("meta", torch.bfloat16)
             with torch.no_grad():
-                list(decode(model, cache_like(real, 8, 1000), 8, range(1000, 1004), 1024, **EVERYTHING))
+                decode(model, cache_like(real, 8, 1000), 8, range(1000, 1004), 1024, **EVERYTHING)
             assert steps_of(model)[-1].is_replayed and steps_of(model)[-1].is_compiled
 
     def whole_text(self, inputs, ids):
