@@ -1,5 +1,6 @@
 """How much memory is left, so that a request which cannot fit is an error and not a kill by the system."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -8,11 +9,12 @@ import torch
 # Asking the system takes longer than making anything this small.
 NEGLIGIBLE_BYTES = 32 * 2**20
 
-# A container's limit, its use, and the line of memory.stat for cache that it can drop: cgroups 2, then 1.
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
+_MEMBERSHIP, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller: a group's limit, its use, and the line of memory.stat for cache that it can drop. Cgroups 2, then 1.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def require_memory(needed: int, device: torch.device, what: str, remedy: str) -> None:
@@ -28,7 +30,7 @@ def free_bytes(device: torch.device) -> int | None:
         return torch.cuda.mem_get_info(device)[0] + cached
     if device.type != "cpu":
         return None
-    limits = (_free_in_cgroup(Path(folder), *names) for folder, *names in _CGROUPS)
+    limits = (_free_in_cgroup(folder, *names) for folder, names in _cgroups())
     return min([psutil.virtual_memory().available, *(free for free in limits if free is not None)])
 
 
@@ -42,6 +44,16 @@ def size_in_words(size: float) -> str:
             return f"{size:.0f} {unit}"
         size /= 1024
     return f"{size:,.1f} GiB"
+
+
+def _cgroups() -> Iterator[tuple[Path, tuple[str, str, str]]]:
+    """This process's groups and all above them: Slurm limits a job, and runs it in a group further down."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for controller in _CGROUP_FILES.keys() & controllers.split(","):
+            for folder in (group, *group.parents):
+                yield _CGROUP_ROOT / controller / folder, _CGROUP_FILES[controller]
 
 
 def _free_in_cgroup(folder: Path, limit: str, used: str, droppable: str) -> int | None:
