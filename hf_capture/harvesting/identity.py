@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
-from .layout import raw_bytes
+from ..trace.storage import raw_bytes
 from .manifest import Manifest
 from .passes import Passes
 

@@ -85,9 +85,3 @@ class Kept(NamedTuple):
 def token_names(selection: list[Kept]) -> list[str]:
     has_encoder = any("encoder" in (kept.side, kept.key_side) for kept in selection)
     return ["token_ids", *["encoder_token_ids"] * has_encoder]
-
-
-def raw_bytes(tensor: torch.Tensor) -> Any:
-    # A lone value counts as contiguous whatever its stride.
-    flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data

@@ -10,9 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..trace.storage import write_atomically
+from ..trace.storage import raw_bytes, write_atomically
 from ..trace.trace import Trace
-from .layout import DTYPES, raw_bytes, token_names
+from .layout import DTYPES, token_names
 from .manifest import FORMAT, VERSION, Manifest
 
 PATTERN = "shard-*.safetensors"

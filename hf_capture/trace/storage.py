@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ def write(
         "is_row": json.dumps(is_row),
     }
     separate = _separate({name: tensor for name, tensor in tensors.items() if tensor is not None})
+    metadata["checksum"] = _checksum(metadata, separate)
     write_atomically(path, lambda temporary: save_file(separate, temporary, metadata))
 
 
@@ -86,10 +88,28 @@ def read(path: str | os.PathLike[str], members: Collection[str]) -> Contents:
         raise ValueError(
             f"{path} is truncated or is not a safetensors file ({error}). Copy it again, or save the trace again."
         ) from error
+    # The first release wrote no checksum.
+    if "checksum" in metadata and metadata["checksum"] != _checksum(metadata, tensors):
+        raise ValueError(f"{path} is a damaged trace: it does not match its checksum. Copy it again, or save it again.")
     try:
         return _contents(metadata, tensors, members)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"{path} is a damaged trace ({type(error).__name__}: {error}). Save it again.") from error
+
+
+def raw_bytes(tensor: Tensor) -> Any:
+    # A lone value counts as contiguous whatever its stride.
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def _checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
+    described = {name: value for name, value in metadata.items() if name != "checksum"}
+    checksum = zlib.crc32(json.dumps(described, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        line = " ".join(map(str, (name, str(tensor.dtype).removeprefix("torch."), *tensor.shape)))
+        checksum = zlib.crc32(raw_bytes(tensor), zlib.crc32(line.encode(), checksum))
+    return f"{checksum:08x}"
 
 
 def _require_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> None:

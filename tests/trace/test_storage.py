@@ -102,3 +102,16 @@ def test_missing_places(trace, tmp_path):
         Trace.load(tmp_path)
     with pytest.raises(FileNotFoundError, match="does not exist"):
         trace.save(tmp_path / "nowhere" / "trace")
+
+
+def test_a_flipped_bit_anywhere_is_noticed(trace, tmp_path):
+    path = tmp_path / "trace"
+    trace.save(path, tiny_tokenizer())
+    whole = path.read_bytes()
+    header_end = len(whole[: 8 + int.from_bytes(whole[:8], "little")].rstrip())
+    # Without that key the file is an older one, with every value right.
+    key = range(whole.index(b"checksum"), whole.index(b"checksum") + len("checksum"))
+    for at in {*range(0, header_end, 5), *range(header_end + 8, len(whole), 97)} - set(key):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|truncated|not a trace"):
+            Trace.load(path)
