@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from . import __version__
+from .commands import command_named
+from .commands.terminal import one_line
 
 _TOKEN_WORDS = ("all", "prompt", "generated", "last_prompt", "last")
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -15,7 +17,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"hf-capture: error: {message}. See `{self.prog} --help`.\n")
+        self.exit(2, f"hf-capture: error: {one_line(message)}. See `{self.prog} --help`.\n")
 
 
 def _indices(text: str) -> list[int]:
@@ -110,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"hf-capture: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    print(f"hf-capture: {kind}: {one_line(str(message))}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -121,9 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             from .compat.startup import prepare
 
             prepare()
-            from .commands import COMMANDS
-
-            return COMMANDS[args.command](args)
+            return command_named(args.command)(args)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

@@ -111,3 +111,13 @@ def test_an_error_is_one_line(command, folder, tmp_path, words, message):
     [line] = [line for line in err.splitlines() if not line.startswith("Loading")]
     assert status != 0 and out == "" and line.startswith("hf-capture: error: ") and message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_escapes_are_shown_and_ordinary_text_is_left_alone(command, folder):
+    ordinary = "\u0645\u06cc\u200c\u0631\u0648\u0645 oui\u202f! 5\u00a0km \u79c1\u3000\U0001f469\u200d\U0001f4bb"
+    name, shown = f"{ordinary}\x1b[2J\x9b\r\u202e", ordinary + r"\x1b[2J\x9b\r\u202e"
+    assert f"no file at {shown}." in command("show", name)[2]
+    assert shown in command("show", "a", name)[2]
+    assert f"Wrote {shown}" in command("generate", folder, "w5", "--max-new-tokens", 1, "--out", name)[2]
+    Trace.load(name).save("t", tiny_tokenizer("w3", "w4", name))
+    assert f"row 0: '{shown}'" in command("show", "t")[1]

@@ -11,10 +11,11 @@ import transformers
 from ..capture.keywords import STANDARD_POINTS, STATE_POINTS
 from ..capture.select import Select
 from ..model.loading import CaptureModel
+from .terminal import printable
 
 
 def progress(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
@@ -59,8 +60,3 @@ def require_separate_files(*paths: str | None) -> None:
     given = [Path(path).resolve() for path in paths if path is not None]
     if len(set(given)) < len(given):
         raise ValueError("The trace and the page would be the same file. Give them different names.")
-
-
-def printable(text: str) -> str:
-    """A model's text must not be able to control the terminal."""
-    return "".join(one if one.isprintable() or one in "\n\t" else ascii(one)[1:-1] for one in text)

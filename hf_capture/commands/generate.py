@@ -9,7 +9,8 @@ from transformers import AutoTokenizer
 from transformers.generation import BaseStreamer
 
 from ..trace.storage import require_writable
-from .common import load_model, printable, progress, require_separate_files, selection_from
+from .common import load_model, progress, require_separate_files, selection_from
+from .terminal import printable
 
 
 class _Counting(BaseStreamer):

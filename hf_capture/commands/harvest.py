@@ -10,7 +10,8 @@ from ..harvesting.corpus import as_texts
 from ..harvesting.harvest import harvest as run_harvest
 from ..harvesting.planning import size_in_bytes
 from ..harvesting.processes import Processes
-from .common import load_model, printable, selection_from
+from .common import load_model, selection_from
+from .terminal import printable
 
 _PASSED_ON = (
     "revision",

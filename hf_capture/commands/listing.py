@@ -11,7 +11,8 @@ from ..harvesting.manifest import NAME
 from ..harvesting.reading import open_harvest
 from ..model.loading import CaptureModel
 from ..trace.trace import Trace, in_words
-from .common import load_config, printable, progress, require_separate_files
+from .common import load_config, progress, require_separate_files
+from .terminal import printable, quoted
 
 SHOWN_ROWS, SHOWN_CHARACTERS = 8, 400
 
@@ -54,7 +55,7 @@ def show(args: Namespace) -> int:
         for side, ids in (("encoder", row.encoder_token_ids), ("decoder", row.token_ids)):
             if ids is not None:
                 text = "|".join(row._labels(side, len(ids)))
-                shown = repr(text[:SHOWN_CHARACTERS]) + " ..." * (len(text) > SHOWN_CHARACTERS)
+                shown = quoted(text[:SHOWN_CHARACTERS]) + " ..." * (len(text) > SHOWN_CHARACTERS)
                 print(f"row {index}{', encoder' * (side == 'encoder')}: {shown}")
     if count > SHOWN_ROWS:
         print(f"... and {count - SHOWN_ROWS} more rows")
