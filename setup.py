@@ -20,6 +20,7 @@ setup(
         "transformers>=5.17,<6",
         "accelerate>=1.1",
         "safetensors>=0.8",
+        "chardet>=7.7",
         "filelock>=3.12",
         "numpy>=1.26",
         "psutil>=5.9",
@@ -27,6 +28,7 @@ setup(
     ],
     entry_points={"console_scripts": ["hf-capture = hf_capture.cli:main"]},
     extras_require={
+        "data": ["datasets>=4", "pyarrow>=21"],
         "plot": ["matplotlib>=3.7"],
         "test": [
             "matplotlib>=3.7",

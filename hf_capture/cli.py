@@ -1,6 +1,8 @@
 """The `hf-capture` command. Its parser imports no torch, so that `--help` answers at once."""
 
 import argparse
+import contextlib
+import json
 import os
 import sys
 import warnings
@@ -57,20 +59,54 @@ def _add_selection(parser: argparse.ArgumentParser, note: str) -> None:
     group.add_argument("--tokens", type=_tokens, default="all", help=f"{', '.join(_TOKEN_WORDS)} or START:STOP")
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+    raise argparse.ArgumentTypeError(f'takes a JSON object such as {{"enable_thinking": false}}, not {text!r}')
+
+
 def _add_harvesting(parser: argparse.ArgumentParser) -> None:
     count: dict[str, Any] = {"type": _positive, "metavar": "N"}
-    parser.add_argument("input", metavar="FILE", help="plain text with a text on each line, JSON Lines, CSV or TSV")
+    parser.add_argument("input", metavar="INPUT", help="a file, a folder, a quoted glob, or a dataset's owner/name")
     parser.add_argument("--out", required=True, metavar="DIR")
-    parser.add_argument("--column", metavar="NAME", help="the one that holds the texts; by default, text")
-    parser.add_argument("--format", help="txt, jsonl, csv, tsv or raw-tsv; by default, as the file's name says")
-    parser.add_argument("--encoding", help="if it is not UTF-8 or UTF-16")
-    parser.add_argument("--max-length", **count, help="the most tokens of a text; by default, the model's limit")
-    parser.add_argument("--too-long", choices=("truncate", "skip", "error"), default="truncate")
-    parser.add_argument("--max-new-tokens", **count, help="also generate, greedily, and capture from that")
     parser.add_argument("--shard-size", default="500MB", metavar="SIZE", help="by default, 500MB")
-    parser.add_argument("--batch-tokens", **count, help="the most tokens in one pass")
-    parser.add_argument("--store-dtype", choices=_DTYPES, help="by default, the model's")
+    parser.add_argument("--batch-tokens", **count, help="the most tokens in one batch")
     parser.add_argument("--revision", help="the model's branch, tag or commit")
+
+    add = parser.add_argument_group("the input").add_argument
+    add("--column", metavar="NAME", help="the one that holds the texts, chats or token ids; by default, text")
+    add("--keep", nargs="+", action="extend", metavar="NAME", help="other columns to store, such as a label")
+    add("--format", help="txt, jsonl, json, csv, tsv, raw-tsv, parquet or arrow; by default, as the file's name says")
+    add("--encoding", help="if it is not UTF-8, UTF-16 or UTF-32")
+    add("--split", help="of a dataset that has several")
+    add("--subset", help="of a dataset that has several")
+    add("--max-inputs", **count, help="read only the first so many")
+    add("--no-special-tokens", action="store_false", dest="add_special_tokens", help="the texts hold their own BOS")
+    add("--chat-template-kwargs", type=_json_object, metavar="JSON", help="for the model's template")
+    add("--max-length", **count, help="the most tokens of a text; by default, the model's limit")
+    add("--too-long", choices=("truncate", "skip", "error"), default="truncate")
+    add("--pack", **count, help="join the texts, and make a row of each so many tokens")
+
+    add = parser.add_argument_group("generating", "Greedy, unless a flag asks for sampling.").add_argument
+    add("--max-new-tokens", **count, help="also generate, and capture from that")
+    add("--min-new-tokens", **count)
+    add("--samples", **count, dest="num_return_sequences", help="draw this many answers to each input")
+    add("--seed", type=int, help="by default, 0")
+    for flag in ("--temperature", "--top-p", "--min-p", "--repetition-penalty"):
+        add(flag, type=float, metavar="X")
+    add("--top-k", type=int, metavar="N", help="0 for no limit; by default, the checkpoint's or 50")
+    add("--stop", action="append", dest="stop_strings", metavar="TEXT", help="end an answer here; repeatable")
+
+    add = parser.add_argument_group("editing", "As Steer and Ablate, at every token. Each is repeatable.").add_argument
+    add("--steer", nargs=3, action="append", metavar=("PATH", "FILE", "STRENGTH"), help="add a safetensors vector")
+    add("--ablate", action="append", metavar="PATH", help="zero a module's output")
+
+    add = parser.add_argument_group("what to store of a row").add_argument
+    add("--turns", metavar="ROLE", help="only the tokens of this role's messages, such as assistant")
+    add("--skip-bos", action="store_true", help="nothing for BOS tokens")
+    add("--pool", choices=("mean", "max"), help="one value over the selected tokens")
+    add("--store-dtype", choices=_DTYPES, help="by default, the model's")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -93,7 +129,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--out", metavar="FILE", help="save the trace as a safetensors file")
     generate.add_argument("--html", metavar="FILE", help="write a page for exploring attention")
     _add_selection(generate, "With none of the first four, all attentions.")
-    harvest = command("harvest", "capture from every text of a file, into a folder; run it again to resume")
+    harvest = command("harvest", "capture from every text or chat of a dataset, into a folder; run it again to resume")
     _add_harvesting(harvest)
     _add_selection(harvest, "Give at least one of the first four.")
     for running in (generate, harvest):

@@ -1,70 +1,38 @@
 """The input as token ids, kept in a temporary file so that memory does not grow with it."""
 
 import hashlib
-import os
+import json
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Set
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
-from .files import TextFile, find_column, require_text
+from .records import Record, is_ids
+from .tokenizing import EMPTY, TOO_LONG, Tokenizing, Tokens
 
 # Texts go to the tokenizer in groups of about this many characters.
 _GROUP_CHARACTERS = 2**15
 
 
-def as_texts(texts: Any, column: str | None, format: str | None, encoding: str | None) -> Iterable[str | None]:
-    if isinstance(texts, str | os.PathLike):
-        return TextFile(Path(texts), column, format, encoding)
-    if format is not None or encoding is not None:
-        raise ValueError("format and encoding describe a file, and texts is not the path of one. Drop them.")
-    if isinstance(texts, Mapping):
-        raise TypeError(f"texts is a mapping. Pass one split or column of it: {', '.join(map(repr, list(texts)[:9]))}.")
-    if isinstance(texts, Set | bytes) or not (isinstance(texts, Iterable) or hasattr(texts, "__getitem__")):
-        raise TypeError(
-            f"texts takes a list or other ordered iterable, a dataset or a path, not a {type(texts).__name__}."
-        )
-    if names := getattr(texts, "column_names", None):
-        # A dataset would decode its other columns, such as images, for every row.
-        texts = texts.select_columns([names[find_column(names, column)]])
-    elif hasattr(texts, "iloc") and hasattr(texts, "columns"):
-        texts, column = texts.iloc[:, find_column(list(texts.columns), column)], None
-    return _checked(texts, column)
-
-
-def _checked(items: Any, column: str | None) -> Iterator[str | None]:
-    for index, item in enumerate(items):
-        try:
-            if isinstance(item, Mapping):
-                item = item[list(item)[find_column(list(item), column)]]
-            elif column is not None:
-                raise TypeError(f"a {type(item).__name__} has no column {column!r}. Drop column.")
-            text = require_text(item)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"Input {index}: {error}") from None
-        yield text
-
-
 class Corpus:
-    def __init__(self, texts: Iterable[str | None], tokenizer: Any, limit: int | None, too_long: str, spool: IO[bytes]):
-        self.empty: list[int] = []
-        self.too_long: list[int] = []
-        self._tokenizer, self._limit, self._policy, self._spool = tokenizer, limit, too_long, spool
-        self._starts = array("q", [0])
-        self._texts_hash, self._ids_hash = hashlib.sha256(), hashlib.sha256()
-        group: list[str] = []
-        characters = 0
-        for text in texts:
-            group.append(text or "")
-            characters += len(group[-1]) + 64
-            if characters > _GROUP_CHARACTERS:
-                self._add(group)
-                group, characters = [], 0
-        self._add(group)
+    """Its texts are the inputs or, with `pack`, the contexts of that many tokens that they fill."""
+
+    def __init__(self, records: Iterable[Record], tokenizing: Tokenizing, pack: int | None, spool: IO[bytes]) -> None:
+        self._tokenizing, self._spool = tokenizing, spool
+        self._starts, self._offsets = array("q", [0]), array("q", [0])
+        self._texts_hash, self._ids_hash, self._kept_hash = (hashlib.sha256() for _ in range(3))
+        # The tokens that are left when the last context is full.
+        self.left_over = 0
+        if pack is None:
+            for record, tokens in self._tokenized(records):
+                self._add(tokens, record.kept)
+        else:
+            self._pack(self._tokenized(records), pack)
+        if not self._starts[-1] and self.left_over:
+            raise ValueError(f"The input has {self.left_over:,} tokens, which fill no context of {pack}. Lower pack.")
         if not self._starts[-1]:
             raise ValueError(
-                f"There is nothing to harvest: of {len(self)} texts, {len(self.empty)} are empty and "
-                f"{len(self.too_long)} are too long. Check the input, its column and the longest length."
+                f"There is nothing to harvest: of {tokenizing.count} texts, {len(tokenizing.noted[EMPTY])} are empty "
+                f"and {len(tokenizing.noted[TOO_LONG])} are too long. Check the input, its column and max_length."
             )
         spool.flush()
 
@@ -74,52 +42,86 @@ class Corpus:
     def length(self, index: int) -> int:
         return self._starts[index + 1] - self._starts[index]
 
-    def tokens_in(self, indices: range) -> int:
-        return self._starts[indices.stop] - self._starts[indices.start]
+    @property
+    def token_count(self) -> int:
+        return self._starts[-1]
 
-    def ids(self, index: int) -> list[int]:
-        ids = array("i")
-        self._spool.seek(self._starts[index] * ids.itemsize)
-        ids.frombytes(self._spool.read(self.length(index) * ids.itemsize))
-        return ids.tolist()
+    def tokens(self, index: int) -> Tokens:
+        ids, in_turn, _ = self._read(index)
+        return Tokens(array("i", ids).tolist(), in_turn)
+
+    def kept(self, index: int) -> list[Any]:
+        return json.loads(self._read(index)[2] or "[]")
+
+    def kept_bytes(self, index: int) -> int:
+        for_each_token = 4 + bool(self._tokenizing.turns)
+        return self._offsets[index + 1] - self._offsets[index] - for_each_token * self.length(index)
 
     def fingerprints(self) -> dict[str, str]:
-        return {"fingerprint": self._texts_hash.hexdigest(), "token_fingerprint": self._ids_hash.hexdigest()}
+        hashes = {"": self._texts_hash, "token_": self._ids_hash, "kept_": self._kept_hash}
+        return {f"{name}fingerprint": one.hexdigest() for name, one in hashes.items()}
 
-    def _add(self, texts: list[str]) -> None:
-        for index, text in enumerate(texts, len(self)):
-            try:
-                self._texts_hash.update(_framed(text.encode()))
-            except UnicodeEncodeError:
-                raise ValueError(
-                    f"Input {index} holds half of a surrogate pair, which is no character. Remove it."
-                ) from None
-        for text, ids in zip(texts, self._encode(texts) if texts else (), strict=True):
-            if not ids or not text.strip():
-                ids = []
-                self.empty.append(len(self))
-            elif self._limit is not None and len(ids) > self._limit:
-                ids = self._shortened(text, len(ids))
-                self.too_long.append(len(self))
-            stored = array("i", ids).tobytes()
-            self._spool.write(stored)
-            self._ids_hash.update(_framed(stored))
-            self._starts.append(self._starts[-1] + len(ids))
+    def _tokenized(self, records: Iterable[Record]) -> Iterator[tuple[Record, Tokens]]:
+        group: list[Record] = []
+        characters = 0
+        for record in records:
+            data = _as_bytes(record)
+            _absorb(self._texts_hash, data)
+            group.append(record)
+            characters += len(data) + len(record.kept) + 64
+            if characters > _GROUP_CHARACTERS:
+                yield from zip(group, self._tokenizing(group), strict=True)
+                group, characters = [], 0
+        yield from zip(group, self._tokenizing(group), strict=True)
 
-    def _shortened(self, text: str, length: int) -> list[int]:
-        if self._policy == "error":
-            raise ValueError(
-                f"Input {len(self)} has {length} tokens, and the most is {self._limit}. "
-                "Split it, or set too_long (--too-long) to truncate or skip."
-            )
-        if self._policy == "skip":
-            return []
-        # The tokenizer cuts, because it keeps a closing special token.
-        return self._encode([text], truncation=True, max_length=self._limit)[0][: self._limit]
+    def _pack(self, documents: Iterable[tuple[Record, Tokens]], size: int) -> None:
+        """A model that is trained with a BOS needs one at the start of every context."""
+        tokenizing, held = self._tokenizing, list[int]()
+        for record, (ids, _) in documents:
+            before: list[int] = []
+            if ids and not is_ids(record.content):
+                before, after = tokenizing.added
+                is_unmarked = tokenizing.add_special_tokens and not before and not after
+                if is_unmarked and (eos := tokenizing.tokenizer.eos_token_id) not in (None, ids[-1]):
+                    ids = [*ids, eos]
+            if size <= len(before):
+                raise ValueError(f"pack={size} leaves no room for text beside the BOS token. Raise it.")
+            at = 0
+            while at < len(ids):
+                held = held or (before if at else [])[:]
+                room = size - len(held)
+                held, at = held + ids[at : at + room], at + room
+                if len(held) == size:
+                    self._add(Tokens(held), b"")
+                    held = []
+        self.left_over = len(held)
 
-    def _encode(self, texts: list[str], **options: Any) -> list[list[int]]:
-        return self._tokenizer(texts, return_attention_mask=False, verbose=False, **options)["input_ids"]
+    def _add(self, tokens: Tokens, kept: bytes) -> None:
+        stored = array("i", tokens.ids).tobytes() + tokens.in_turn
+        _absorb(self._ids_hash, stored)
+        self._kept_hash.update(kept)
+        self._spool.write(stored + kept)
+        self._starts.append(self._starts[-1] + len(tokens.ids))
+        self._offsets.append(self._offsets[-1] + len(stored) + len(kept))
+
+    def _read(self, index: int) -> tuple[bytes, bytes, bytes]:
+        self._spool.seek(self._offsets[index])
+        data = self._spool.read(self._offsets[index + 1] - self._offsets[index])
+        ids_end = 4 * self.length(index)
+        turns_end = ids_end + self.length(index) * bool(self._tokenizing.turns)
+        return data[:ids_end], data[ids_end:turns_end], data[turns_end:]
 
 
-def _framed(data: bytes) -> bytes:
-    return len(data).to_bytes(8, "little") + data
+def _as_bytes(record: Record) -> bytes:
+    try:
+        if isinstance(record.content, str):
+            return record.content.encode()
+        # No text's UTF-8 holds this byte.
+        return b"\xff" + json.dumps(record.content, sort_keys=True, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{record.place} holds half of a surrogate pair, which is no character. Remove it.") from None
+
+
+def _absorb(digest: Any, data: bytes) -> None:
+    digest.update(len(data).to_bytes(8, "little"))
+    digest.update(data)

@@ -4,31 +4,42 @@ import os
 import secrets
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
-from transformers import AutoTokenizer
 
 from ..model.loading import CaptureModel
 from ..model.mixin import CaptureMixin
 from ..model.state import state_of
-from .corpus import Corpus, as_texts
-from .folder import begin, claim, explaining_a_full_disk, require_same_job
-from .identity import commit_of, describe_model, reduce_samples, settings_fingerprint
+from .chats import Template
+from .corpus import Corpus
+from .editing import Edits
+from .folder import begin, claim, explaining_a_full_disk, require_same_job, require_same_rows
+from .identity import describe_generation, describe_model, trial_samples
 from .job import Job
 from .manifest import NAME, Manifest
-from .passes import Passes
+from .notices import notices_of
+from .passes import Passes, require_fit
 from .planning import shard_starts, size_in_bytes
 from .processes import Processes
 from .reading import Harvest, open_harvest
+from .records import Record, is_ids
+from .revisions import commits_of, tokenizer_of
+from .sampling import KEYWORDS, Sampling
+from .selection import POOLS, Cut, Selection
+from .sources import Source
+from .tokenizing import EMPTY, TOO_LONG, Tokenizing
 
-TOO_LONG = ("truncate", "skip", "error")
-# A CPU is fastest while a batch's activations stay in its cache.
-CPU_BATCH_TOKENS, OTHER_BATCH_TOKENS = 1024, 16384
+TOO_LONG_POLICIES = ("truncate", "skip", "error")
+_COMPILE_KEYWORDS = ("compile_config", "disable_compile")
+# A CPU is fastest while a batch's activations stay in its cache. A step of decoding reads one token of each row.
+CPU_BATCH_TOKENS, CPU_GENERATING_TOKENS, OTHER_BATCH_TOKENS = 1024, 8192, 16384
 
 
 def harvest(
@@ -39,73 +50,141 @@ def harvest(
     tokenizer: Any = None,
     revision: str | None = None,
     column: str | None = None,
+    keep: str | Sequence[str] | None = None,
     format: str | None = None,
     encoding: str | None = None,
+    split: str | None = None,
+    subset: str | None = None,
+    max_inputs: int | None = None,
+    add_special_tokens: bool = True,
+    chat_template_kwargs: dict[str, Any] | None = None,
     max_length: int | None = None,
     too_long: str = "truncate",
+    pack: int | None = None,
+    turns: str | None = None,
+    skip_bos: bool = False,
+    pool: str | None = None,
+    edits: Any = None,
     max_new_tokens: int | None = None,
     shard_size: int | str = "500MB",
     batch_tokens: int | None = None,
     progress: bool = True,
-    **selection: Any,
+    **keywords: Any,
 ) -> Harvest:
-    """Capture from every text, into the folder `out`. Called again, it goes on from the shards that are there.
+    """Capture from every input, into the folder `out`. Called again, it goes on from the shards that are there.
 
-    Under `accelerate launch`, every process makes this call with the same texts, and they share the work.
+    Under `accelerate launch`, every process makes this call with the same inputs, and they share the work.
 
     Args:
         model: A Transformers model, or its name.
-        texts: An iterable of strings or of dicts, a `datasets` dataset, or the path of a file.
-        tokenizer: By default, the one under the model's name.
+        texts: An iterable of strings, chats, lists of token ids or dicts; a dataset or a DataFrame; the path of a
+            file or a folder, a glob, or a dataset's name on the Hub.
+        tokenizer: By default, the one under the model's name and revision.
         revision: The model's branch, tag or commit on the Hub.
-        column: Where a dict or a table has its text. By default "text".
+        column: Where a dict or a table has its text, chat or ids. By default "text".
+        keep: Other columns to store, as `rows.kept[name]`.
         format, encoding: Of a file, where its name or its first bytes do not show them.
+        split, subset: Of a dataset that is given by name.
+        max_inputs: Read only the first so many.
+        add_special_tokens: False for texts that hold their own BOS.
+        chat_template_kwargs: For `apply_chat_template`, such as `{"enable_thinking": False}`.
         max_length: The most tokens of one text. By default, the most that the model takes.
         too_long: "truncate", "skip" or "error". A skipped text keeps its index, with no tokens.
-        max_new_tokens: Also generate this many, greedily, and capture from them.
-        batch_tokens: The most tokens in one pass, with padding.
-        selection: `output_hidden_states`, `capture` and the like; `compile_config` and `disable_compile`.
+        pack: Join the texts, and make a row of each so many tokens.
+        turns: Keep only the tokens of this role's messages, such as "assistant".
+        skip_bos: Keep nothing for BOS tokens. The model still reads them.
+        pool: "mean" or "max": keep that over each row's selected tokens.
+        edits: As in `forward` and `generate`.
+        max_new_tokens: Also generate this many, and capture from them. It is greedy unless sampling is asked for.
+        batch_tokens: The most tokens in one batch, with padding and new tokens.
+        keywords: `output_hidden_states`, `capture` and the like; `do_sample`, `temperature` and the like, with `seed`
+            and `num_return_sequences`; `compile_config` and `disable_compile`.
     """
     folder, size = Path(out), size_in_bytes(shard_size)
-    _require_counts(max_length=max_length, max_new_tokens=max_new_tokens, batch_tokens=batch_tokens)
-    if too_long not in TOO_LONG:
-        raise ValueError(f"too_long takes {', '.join(map(repr, TOO_LONG))}, not {too_long!r}.")
-    source = as_texts(texts, column, format, encoding)
-    processes = Processes(on_cpu=isinstance(model, torch.nn.Module) and str(getattr(model, "device", "")) == "cpu")
+    _require_counts(max_length=max_length, max_new_tokens=max_new_tokens, batch_tokens=batch_tokens, pack=pack)
+    _require_counts(max_inputs=max_inputs, num_return_sequences=keywords.get("num_return_sequences"))
+    _require_choice("too_long", too_long, TOO_LONG_POLICIES)
+    _require_choice("pool", pool, (None, *POOLS))
+    if pack is not None and (keep or turns):
+        raise ValueError("A packed row holds parts of several inputs, so it takes neither keep nor turns.")
+    sampling = Sampling(max_new_tokens, {name: keywords.pop(name) for name in KEYWORDS if name in keywords})
+    compiling = {name: keywords.pop(name) for name in _COMPILE_KEYWORDS if name in keywords}
+    reading: dict[str, Any] = {
+        "column": column,
+        "keep": keep,
+        "format": format,
+        "encoding": encoding,
+        "split": split,
+        "subset": subset,
+    }
+    on_cpu = isinstance(model, torch.nn.Module) and str(getattr(model, "device", "")) == "cpu"
     if isinstance(model, str | os.PathLike):
-        device = processes.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        model = CaptureModel.from_pretrained(model, revision=revision or "main").to(device)
+        revision = revision or "main"
 
-    with explaining_a_full_disk(folder), ExitStack() as stack:
-        stack.enter_context(_ready_to_capture(model))
-        commit = commit_of(model, revision)
-        tokenizer = _tokenizer_of(model, commit) if tokenizer is None else tokenizer
-        passes = Passes(model, selection, max_new_tokens)
-        limit = passes.longest_text(tokenizer, max_length)
+    with explaining_a_full_disk(folder), Processes(on_cpu=on_cpu) as processes, ExitStack() as stack:
+        source = processes.each(lambda: Source(texts, **reading, max_inputs=max_inputs))
+        ready = processes.each(lambda: stack.enter_context(_ready_to_capture(_loaded(model, revision, processes))))
         processes.on_main(lambda: claim(folder, stack))
+        processes.watch(folder)
 
-        @cache
-        def prepared() -> tuple[Corpus, Manifest]:
+        def prepare() -> _Prepared:
             _require_shared(folder, folder.is_dir())
-            spool = stack.enter_context(tempfile.TemporaryFile(dir=folder, prefix=".", suffix=".partial"))
-            corpus = Corpus(source, tokenizer, limit, too_long, spool)
-            reading = {"max_length": limit, "too_long": too_long, "blank_lines": getattr(source, "blank_lines", 0)}
-            return corpus, _manifest(model, commit, passes, corpus, reading, size)
+            require_fit(ready, sampling.new_tokens)
+            commits, records = commits_of(ready, revision), processes.watching(source, every=64)
+            first = list(islice(records, 1))
+            words = tokenizer
+            if words is None and (skip_bos or "stop_strings" in sampling.settings or not _are_ids(first)):
+                words = tokenizer_of(ready, commits)
+            cut = Cut(turns, _bos_of(words) if skip_bos else None, pool)
+            selection = Selection(ready, keywords, cut, generating=bool(max_new_tokens))
+            passes = Passes(ready, selection, Edits(edits), sampling, words, compiling)
+            longest = passes.longest_text(words, pack or max_length, "pack" if pack else "max_length")
+            limit = max_length if pack else longest
+            template = Template(words, chat_template_kwargs, generating=bool(max_new_tokens))
+            tokenizing = Tokenizing(words, template, passes.vocabulary, limit, too_long, add_special_tokens, turns)
+            corpus = Corpus(chain(first, records), tokenizing, pack, stack.enter_context(_spool(folder)))
+            described = describe_model(ready, commits[0] if len(commits) == 1 else None)
+            asked = _manifest(ready, described, passes, corpus, tokenizing, source, pack, size)
+            return _Prepared(passes, corpus, tokenizing, asked)
 
-        processes.together(lambda: prepared() is not None)
-        corpus, asked = prepared()
-        processes.on_main(lambda: begin(folder, asked, passes.tolerance))
-        processes.together(lambda: _require_shared(folder, (folder / NAME).exists()))
-        manifest = processes.together(lambda: require_same_job(folder, asked, passes.tolerance))[0]
-        for notice in _notices(manifest, asked) if processes.is_main else ():
+        own = processes.each(prepare)
+        manifest = _agreed(folder, own, processes)
+        for notice in notices_of(manifest, own.asked, own.tokenizing) if processes.is_main else ():
             warnings.warn(notice, stacklevel=2)
-        budget = batch_tokens or (CPU_BATCH_TOKENS if model.device.type == "cpu" else OTHER_BATCH_TOKENS)
-        Job(folder, manifest, corpus, passes, processes, budget, progress).run()
+        on_a_cpu = CPU_GENERATING_TOKENS if max_new_tokens else CPU_BATCH_TOKENS
+        budget = batch_tokens or (on_a_cpu if ready.device.type == "cpu" else OTHER_BATCH_TOKENS)
+        Job(folder, manifest, own.corpus, own.passes, processes, budget, progress).run()
     return open_harvest(folder, verify=False)
 
 
+@dataclass
+class _Prepared:
+    passes: Passes
+    corpus: Corpus
+    tokenizing: Tokenizing
+    asked: Manifest
+
+
+def _agreed(folder: Path, own: _Prepared, processes: Processes) -> Manifest:
+    """The folder's manifest, once every process has found it to describe its own job."""
+    tolerance = own.passes.tolerance
+    processes.on_main(lambda: begin(folder, own.asked, tolerance))
+    processes.together(lambda: _require_shared(folder, (folder / NAME).exists()))
+    manifest = processes.each(lambda: require_same_job(folder, own.asked, tolerance))
+    if manifest.version == 1:
+        processes.together(lambda: require_same_rows(folder, manifest, own.corpus, own.passes))
+    return manifest
+
+
+def _loaded(model: Any, revision: str | None, processes: Processes) -> Any:
+    if not isinstance(model, str | os.PathLike):
+        return model
+    device = processes.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    return CaptureModel.from_pretrained(model, revision=revision).to(device)
+
+
 @contextmanager
-def _ready_to_capture(model: Any) -> Iterator[None]:
+def _ready_to_capture(model: Any) -> Iterator[Any]:
     """Without dropout. The caller gets the model back as it was."""
     was_stock = not isinstance(model, CaptureMixin)
     CaptureModel.wrap(model)
@@ -113,7 +192,7 @@ def _ready_to_capture(model: Any) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        yield
+        yield model
     finally:
         for module in training:
             module.training = True
@@ -121,51 +200,59 @@ def _ready_to_capture(model: Any) -> Iterator[None]:
             CaptureModel.unwrap(model)
 
 
-def _tokenizer_of(model: Any, commit: str | None) -> Any:
-    remedy = "Pass one as tokenizer=."
-    if not model.name_or_path:
-        raise ValueError(f"This model has no name under which to find a tokenizer. {remedy}")
-    try:
-        return AutoTokenizer.from_pretrained(model.name_or_path, revision=commit or "main")
-    except (OSError, ValueError) as error:
-        raise ValueError(f"No tokenizer loads from {model.name_or_path!r}. {remedy}") from error
+def _are_ids(records: list[Record]) -> bool:
+    return bool(records) and is_ids(records[0].content)
+
+
+def _bos_of(tokenizer: Any) -> int:
+    for token in (tokenizer.bos_token_id, tokenizer.cls_token_id):
+        if token is not None:
+            return token
+    raise ValueError("This tokenizer has no BOS token. Drop skip_bos (--skip-bos), or select tokens=slice(1, None).")
+
+
+def _spool(folder: Path) -> IO[bytes]:
+    return tempfile.TemporaryFile(dir=folder, prefix=".", suffix=".partial")
 
 
 def _manifest(
-    model: Any, commit: str | None, passes: Passes, corpus: Corpus, reading: dict[str, Any], size: int
+    model: Any,
+    described: dict[str, Any],
+    passes: Passes,
+    corpus: Corpus,
+    tokenizing: Tokenizing,
+    source: Source,
+    pack: int | None,
+    size: int,
 ) -> Manifest:
-    generation = None
-    if passes.new_tokens:
-        generation = {"max_new_tokens": passes.new_tokens, "fingerprint": settings_fingerprint(model.generation_config)}
-    counts = {"texts": len(corpus), "tokens": corpus.tokens_in(range(len(corpus)))}
-    unusual = {"empty_indices": corpus.empty, "too_long_indices": corpus.too_long}
+    given: dict[str, Any] = {"texts": len(corpus), "tokens": corpus.token_count, "blank_lines": source.blank_lines}
+    given |= corpus.fingerprints() | {"max_length": tokenizing.limit, "too_long": tokenizing.too_long}
+    given |= {"pack": pack, "left_over": corpus.left_over}
+    # Packed rows are not the inputs.
+    for name, what in (("empty_indices", EMPTY), ("too_long_indices", TOO_LONG)):
+        given[name] = [] if pack else tokenizing.noted[what]
+    tensors = len(passes.selection) + len(source.columns.keep) + (4 if passes.new_tokens else 1)
     return Manifest(
         id=secrets.token_hex(8),
         finished=False,
-        model=describe_model(model, commit),
+        model=described,
         selection=passes.selection,
-        reduce_samples=reduce_samples(passes),
-        generation=generation,
-        input=counts | corpus.fingerprints() | reading | unusual,
+        generation=describe_generation(model, passes),
+        input=given,
         shard_size=size,
-        shard_starts=shard_starts(corpus, cache(passes.most_bytes), size, len(passes.selection) + 1, passes.new_tokens),
+        shard_starts=shard_starts(
+            corpus, cache(passes.most_bytes), size, tensors, passes.new_tokens, passes.sampling.samples
+        ),
+        cut=passes.cut,
+        edits=passes.edits.described(),
+        kept=list(source.columns.keep),
+        trial=trial_samples(passes),
     )
 
 
-def _notices(manifest: Manifest, asked: Manifest) -> Iterator[str]:
-    given = asked.input
-    fate = "are cut to that length" if given["too_long"] == "truncate" else "keep their places with no tokens"
-    for indices, what in (
-        (given["empty_indices"], "are empty, and keep their places with no tokens"),
-        (given["too_long_indices"], f"are too long for the limit of {given['max_length']} tokens, and {fate}"),
-    ):
-        if indices:
-            listed = ", ".join(map(str, indices[:5])) + ", ..." * (len(indices) > 5)
-            yield f"{len(indices):,} of {given['texts']:,} texts {what} (index {listed})."
-    if given["blank_lines"]:
-        yield f"Blank lines are not texts, and take no index. The file has {given['blank_lines']:,}."
-    if manifest.shard_size != asked.shard_size:
-        yield f"This harvest keeps the shard size that it began with, {manifest.shard_size:,} bytes."
+def _require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} takes {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def _require_counts(**counts: Any) -> None:

@@ -4,54 +4,54 @@ import hashlib
 import json
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
+from ..compat.weights import saved_tensors
 from ..trace.storage import raw_bytes
 from .manifest import Manifest
-from .passes import Passes
+from .passes import FLOAT32_TOLERANCE, Passes, is_near
 
 # These say where a model came from or what a call returns, and not what it computes.
 _IDLE_SETTINGS = ("transformers_version", "architectures", "use_cache", "dtype", "compile_config")
+# How PEFT's layers say which of their weights count, and how much.
+_SWITCHES = ("active_adapters", "disable_adapters", "scaling")
 _CHUNK = 2**22
-_SAMPLES = 256
-
-
-def commit_of(model: Any, revision: str | None) -> str | None:
-    """Later Transformers keep no record of it, but the Hub's cache shows it wherever there is no choice."""
-    if (recorded := getattr(model.config, "_commit_hash", None)) or Path(model.name_or_path).exists():
-        return recorded
-    try:
-        config = try_to_load_from_cache(model.name_or_path, "config.json", revision=revision)
-    except ValueError:
-        return revision
-    if not isinstance(config, str):
-        return revision
-    snapshot = Path(config).parent
-    return snapshot.name if revision or len(list(snapshot.parent.iterdir())) == 1 else None
+_MOST_SAMPLES, _FEWEST_SAMPLES, _ALL_SAMPLES = 256, 64, 4096
 
 
 def describe_model(model: Any, revision: str | None) -> dict[str, Any]:
     """The weights are hashed because a name does not show fine-tuning."""
     weights = hashlib.sha256()
-    for name, value in sorted(model.state_dict().items()):
+    for name, value in sorted(saved_tensors(model), key=lambda pair: pair[0]):
         for tensor in _plain_tensors(value):
             checksum = 0
-            for chunk in () if tensor.is_meta else tensor.reshape(-1).split(_CHUNK):
+            for chunk in () if tensor.is_meta else tensor.detach().reshape(-1).split(_CHUNK):
                 checksum = zlib.crc32(raw_bytes(chunk), checksum)
             weights.update(repr((name, tuple(tensor.shape), checksum)).encode())
+    # In half precision, a weak adapter changes the trial text's values less than rounding may.
+    adapted = (module for module in model.modules() if hasattr(module, "adapter_layer_names"))
+    switches = [[getattr(module, name, None) for name in _SWITCHES] for module in adapted]
     return {
         "name": model.name_or_path,
         "revision": revision,
         "class": type(model).__name__,
         "dtype": str(model.dtype).removeprefix("torch."),
+        "is_quantized": bool(getattr(model, "is_quantized", False)),
         "weights_fingerprint": weights.hexdigest(),
         "config_fingerprint": settings_fingerprint(model.config),
+        "adapter_fingerprint": _fingerprint(switches),
     }
+
+
+def describe_generation(model: Any, passes: Passes) -> dict[str, Any] | None:
+    if not passes.new_tokens:
+        return None
+    settings = json.loads(json.dumps(passes.sampling.described(), default=lambda value: value.tolist()))
+    config = settings_fingerprint(model.generation_config)
+    return {"max_new_tokens": passes.new_tokens, "fingerprint": config} | settings
 
 
 def settings_fingerprint(config: Any) -> str:
@@ -61,43 +61,82 @@ def settings_fingerprint(config: Any) -> str:
         kept = (name for name in value if not str(name).startswith("_") and name not in _IDLE_SETTINGS)
         return {str(name): working(value[name]) for name in kept}
 
-    return hashlib.sha256(json.dumps(working(config.to_diff_dict()), sort_keys=True, default=str).encode()).hexdigest()
+    return _fingerprint(working(config.to_diff_dict()))
 
 
-def reduce_samples(passes: Passes) -> dict[str, list[float]]:
-    """A function cannot be compared with an earlier process's, but what it makes of the trial pass can."""
-    samples = {}
-    for kept, entry in zip(passes.selection, passes.trial._entries, strict=True):
-        if kept.is_reduced:
-            values = entry.tensor.double().flatten().nan_to_num(0, 0, 0)
-            samples[kept.label] = values[:: 1 + len(values) // _SAMPLES].tolist()
-    return samples
+def trial_samples(passes: Passes) -> dict[str, list[float]]:
+    """A hook or a function cannot be compared with an earlier process's, but what it makes of the trial text can."""
+    tensors = passes.edits.tensors()
+    tensors |= {name: passes.trial.tensors[name] for name in ("output", "logprobs") if name in passes.trial.tensors}
+    tensors |= {entry.label: entry.tensor for entry in passes.trial.entries}
+    count = min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, _ALL_SAMPLES // len(tensors)))
+    return {name: _sketch(tensor, count) for name, tensor in tensors.items()}
 
 
 def difference(earlier: Manifest, asked: Manifest, tolerance: float) -> str | None:
     """In what the two jobs differ, in words."""
+    return next(_differences(earlier, asked, tolerance), None)
+
+
+def _differences(earlier: Manifest, asked: Manifest, tolerance: float) -> Iterator[str]:
     for field, words in {"class": "model class", "dtype": "dtype"}.items():
         if earlier.model[field] != asked.model[field]:
-            return f"another {words}: {earlier.model[field]}, where this is {asked.model[field]}"
-    for field, words in {"weights_fingerprint": "weights", "config_fingerprint": "settings"}.items():
-        if earlier.model[field] != asked.model[field]:
+            yield f"another {words}: {earlier.model[field]}, where this is {asked.model[field]}"
+    fingerprints = {"weights": "weights", "config": "settings", "adapter": "active adapters"}
+    if earlier.version == 1:
+        # It hashed what a quantized layer makes up when it is saved. Its stored rows are compared instead.
+        fingerprints = {"config": "settings"} | ({} if asked.model["is_quantized"] else {"weights": "weights"})
+    for field, words in fingerprints.items():
+        if earlier.model[f"{field}_fingerprint"] != asked.model[f"{field}_fingerprint"]:
             revision = f" at {earlier.model['revision']}" if earlier.model["revision"] else ""
-            return f"another model: the {words} of {earlier.model['name']!r}{revision} differ from these"
+            yield f"another model: the {words} of {earlier.model['name']!r}{revision} differ from these"
     if earlier.generation != asked.generation:
-        return f"other generation settings, with max_new_tokens={(earlier.generation or {}).get('max_new_tokens')}"
+        given = {"max_new_tokens": None} | (earlier.generation or {})
+        listed = ", ".join(f"{name}={value}" for name, value in given.items() if name != "fingerprint")
+        yield f"other generation settings, with {listed}"
     old, new = ({kept.label: kept for kept in one.selection} for one in (earlier, asked))
     if old != new:
         label = next(label for label in old | new if old.get(label) != new.get(label))
-        return f"another selection: {label} {'differs' if label in old and label in new else 'is in only one of them'}"
-    for label, sample in earlier.reduce_samples.items():
-        before, now = torch.tensor(sample), torch.tensor(asked.reduce_samples[label])
-        if not (before - now).norm() <= tolerance * before.norm():
-            return f"another selection: reduce gives other values for {label}"
+        yield f"another selection: {label} {'differs' if label in old and label in new else 'is in only one of them'}"
+    if earlier.cut != asked.cut:
+        yield f"another selection, with {', '.join(f'{name}={value}' for name, value in earlier.cut._asdict().items())}"
+    if earlier.edits != asked.edits:
+        yield f"other edits: {', '.join(earlier.edits) or 'none'}"
+    for name, sample in earlier.trial.items():
+        is_given = name.startswith("edits/")
+        now = torch.tensor(asked.trial.get(name, []))
+        if is_near(now, torch.tensor(sample), FLOAT32_TOLERANCE if is_given else tolerance):
+            continue
+        if is_given:
+            yield f"other edits: {name} differs"
+        elif name in old and old[name].is_reduced:
+            yield f"another selection: reduce gives other values for {name}"
+        else:
+            yield "another model, or other hooks or edits: a trial text gives other values"
     if earlier.input["fingerprint"] != asked.input["fingerprint"]:
-        return f"another input, of {earlier.input['texts']:,} texts, which are not these {asked.input['texts']:,}"
+        yield f"another input, of {earlier.input['texts']:,} texts, which are not these {asked.input['texts']:,}"
     if earlier.input["token_fingerprint"] != asked.input["token_fingerprint"]:
-        return "other tokens for this input: the tokenizer, max_length or too_long differs"
-    return None
+        yield "other tokens for this input: the tokenizer or its template, max_length, too_long or pack differs"
+    if earlier.kept != asked.kept or (
+        asked.kept and earlier.input["kept_fingerprint"] != asked.input["kept_fingerprint"]
+    ):
+        yield f"other kept columns, or other values in them: {', '.join(earlier.kept) or 'none'}"
+
+
+def _sketch(tensor: Tensor, count: int) -> list[float]:
+    """Sums with scattered signs: every value counts, and two sketches lie about as far apart as their tensors."""
+    values = tensor.detach().cpu().double().flatten().nan_to_num(0, 0, 0)
+    signs = 1 - 2 * (torch.arange(len(values)).square() % 65521 % 2)
+    return (
+        torch.nn.functional.pad(values * signs, (0, -len(values) % count))
+        .view(-1, count)
+        .sum(0)[: len(values)]
+        .tolist()
+    )
+
+
+def _fingerprint(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def _plain_tensors(value: Any) -> Iterator[Tensor]:

@@ -8,19 +8,20 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from ..compat.memory import size_in_words
-from ..trace.trace import Trace
 from .corpus import Corpus
 from .folder import is_whole
 from .manifest import Manifest
 from .passes import Passes
 from .planning import batches
 from .processes import Processes
+from .rows import Made
 from .shards import ShardWriter
 
 # The model waits while this many batches do, so that a slow disk cannot fill the memory.
@@ -39,7 +40,7 @@ class Job:
 
     def run(self) -> None:
         processes, manifest = self.processes, self.manifest
-        to_check = processes.share(range(manifest.shard_count))
+        to_check = processes.watching(processes.share(range(manifest.shard_count)))
         lacking = processes.together(lambda: [one for one in to_check if not is_whole(self.folder, manifest, one)])
         remaining = sorted(shard for part in lacking for shard in part)
         processes.on_main(lambda: self._announce(remaining))
@@ -55,12 +56,13 @@ class Job:
 
     def _announce(self, remaining: list[int]) -> None:
         bytes_for, count = cache(self.passes.most_bytes), self.manifest.shard_count
-        sizes = [sum(map(bytes_for, map(self.corpus.length, self.manifest.texts_of(one)))) for one in range(count)]
+        sizes = [sum(map(bytes_for, self._lengths(one).values())) for one in range(count)]
         if self.shows_progress:
             done = f" {count - len(remaining):,} are done already." if len(remaining) < count else ""
+            is_bound = self.passes.new_tokens or self.manifest.cut.turns
             print(
                 f"{len(self.corpus):,} texts, {self.manifest.input['tokens']:,} tokens. Expected size on disk: "
-                f"{'at most' if self.passes.new_tokens else 'about'} {size_in_words(sum(sizes))}, "
+                f"{'at most' if is_bound else 'about'} {size_in_words(sum(sizes))}, "
                 f"in {count:,} shard{'s' * (count != 1)}.{done}",
                 file=sys.stderr,
             )
@@ -73,9 +75,15 @@ class Job:
                 stacklevel=2,
             )
 
+    def _lengths(self, shard: int) -> dict[int, int]:
+        """The length of each row's input."""
+        samples = self.manifest.samples
+        return {row: self.corpus.length(row // samples) for row in self.manifest.rows_of(shard)}
+
     def _make(self, shards: Sequence[int]) -> None:
         corpus, passes, count = self.corpus, self.passes, self.processes.count
-        total = sum(corpus.tokens_in(self.manifest.texts_of(shard)) for shard in shards)
+        total, samples = sum(sum(self._lengths(shard).values()) for shard in shards), self.manifest.samples
+        budget, bytes_for = self.batch_tokens if passes.may_batch else 1, partial(passes.most_bytes, in_a_pass=True)
         title = "Harvesting" if count == 1 else f"Harvesting, first of {count} processes"
         is_hidden = not (self.shows_progress and self.processes.is_main)
         waiting: deque[Future[None]] = deque()
@@ -85,13 +93,13 @@ class Job:
             background = stack.enter_context(ThreadPoolExecutor(1, "hf_capture writes shards"))
             for shard in shards:
                 writer = ShardWriter(self.folder, self.manifest, shard)
-                lengths = {index: corpus.length(index) for index in self.manifest.texts_of(shard)}
-                adding: list[Future[None]] = []
+                lengths = self._lengths(shard)
+                kept = {row: corpus.kept(row // samples) for row in lengths if self.manifest.kept}
+                adding = [background.submit(_keep, writer, kept)]
                 try:
-                    for batch in batches(
-                        lengths, self.batch_tokens, passes.most_bytes, passes.new_tokens, may_pad=passes.may_pad
-                    ):
-                        rows = passes.rows([corpus.ids(index) for index in batch])
+                    planned = batches(lengths, budget, bytes_for, passes.new_tokens, may_pad=passes.may_pad)
+                    for batch in self.processes.watching(planned):
+                        rows = passes.rows({row: corpus.tokens(row // samples) for row in batch})
                         adding.append(background.submit(_add, writer, batch, rows))
                         waiting.append(adding[-1])
                         bar.update(sum(lengths[index] for index in batch))
@@ -108,7 +116,12 @@ def _wait(waiting: deque[Future[None]], *, leaving: int) -> None:
         waiting.popleft().result()
 
 
-def _add(writer: ShardWriter, batch: list[int], rows: list[Trace]) -> None:
+def _keep(writer: ShardWriter, kept: dict[int, list[Any]]) -> None:
+    for index, values in kept.items():
+        writer.keep(index, values)
+
+
+def _add(writer: ShardWriter, batch: list[int], rows: list[Made]) -> None:
     for index, row in zip(batch, rows, strict=True):
         writer.add(index, row)
 

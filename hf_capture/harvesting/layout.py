@@ -23,6 +23,9 @@ DTYPES = {
     torch.bool: "BOOL",
 }
 
+# What a row has if it was generated.
+GENERATED = {"sequence": torch.long, "prompt_length": torch.long, "logprobs": torch.float32}
+
 
 class Kept(NamedTuple):
     """One tensor of every row. The manifest's `selection` is a list of these."""
@@ -34,13 +37,13 @@ class Kept(NamedTuple):
     side: Any
     key_side: Any
     heads: list[int] | None
-    tokens: Any  # a word, or a slice's start, stop and step
+    tokens: Any  # a word, a slice's start, stop and step, or {"each": [words or numbers]}
     dtype: str
     shape: list[int]  # of an empty text's tensor
     is_reduced: bool
 
     @classmethod
-    def of(cls, entry: Entry, tokens: str | slice, is_reduced: bool) -> "Kept":
+    def of(cls, entry: Entry, tokens: Any, is_reduced: bool) -> "Kept":
         if entry.positions is None:
             raise ValueError(f"{entry.label} does not give a value for each token, so it cannot be harvested.")
         if entry.tensor.dtype not in DTYPES:
@@ -54,7 +57,7 @@ class Kept(NamedTuple):
             entry.side,
             entry.key_side,
             None if entry.heads is None else list(entry.heads),
-            [tokens.start, tokens.stop, tokens.step] if isinstance(tokens, slice) else tokens,
+            tokens,
             str(entry.tensor.dtype).removeprefix("torch."),
             shape,
             is_reduced,
@@ -71,17 +74,16 @@ class Kept(NamedTuple):
         heads = None if self.heads is None else tuple(self.heads)
         return Entry(*self[:3], tensor, positions, self.token_axis, self.side, self.key_side, heads)
 
-    def most_bytes(self, lengths: dict[str, int], prompt: int) -> int:
+    def most_bytes(self, lengths: dict[str, int], prompt: int, *, is_pooled: bool) -> int:
         """`lengths` has the tokens that each side reads, of which the decoder's first are its `prompt`."""
         read = lengths[self.side]
-        if isinstance(self.tokens, list):
+        if is_pooled:
+            count = 1
+        elif isinstance(self.tokens, dict):
+            count = len(self.tokens["each"]) if all(isinstance(one, int) for one in self.tokens["each"]) else read
+        elif isinstance(self.tokens, list):
             count = len(range(read)[slice(*self.tokens)])
         else:
             count = {"all": read, "prompt": prompt, "generated": read - prompt}.get(self.tokens, 1)
         values = count * math.prod(filter(None, self.shape)) * lengths.get(self.key_side, 1)
         return values * getattr(torch, self.dtype).itemsize
-
-
-def token_names(selection: list[Kept]) -> list[str]:
-    has_encoder = any("encoder" in (kept.side, kept.key_side) for kept in selection)
-    return ["token_ids", *["encoder_token_ids"] * has_encoder]

@@ -6,12 +6,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..trace.storage import write_atomically
-from .layout import Kept
+from .layout import GENERATED, Kept
+from .selection import Cut
 
 FORMAT = "hf_capture.harvest"
-VERSION = 1
+VERSION = 2
 NAME = "manifest.json"
+_NOT_IN_VERSION = {1: ("cut", "edits", "kept", "trial"), 2: ("reduce_samples",)}
 
 
 @dataclasses.dataclass
@@ -20,23 +24,47 @@ class Manifest:
     finished: bool
     model: dict[str, Any]
     selection: list[Kept]
-    reduce_samples: dict[str, list[float]]
     generation: dict[str, Any] | None
     input: dict[str, Any]
     shard_size: int
     shard_starts: list[int]
+    cut: Cut = dataclasses.field(default_factory=Cut)
+    edits: list[str] = dataclasses.field(default_factory=list)
+    kept: list[str] = dataclasses.field(default_factory=list)
+    trial: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    reduce_samples: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    # A harvest is finished in the version that it began in.
+    version: int = VERSION
+
+    @property
+    def samples(self) -> int:
+        return (self.generation or {}).get("num_return_sequences", 1)
+
+    @property
+    def row_count(self) -> int:
+        return self.input["texts"] * self.samples
 
     @property
     def shard_count(self) -> int:
         return len(self.shard_starts)
 
-    def texts_of(self, shard: int) -> range:
-        stop = self.shard_starts[shard + 1] if shard + 1 < self.shard_count else self.input["texts"]
+    def rows_of(self, shard: int) -> range:
+        stop = self.shard_starts[shard + 1] if shard + 1 < self.shard_count else self.row_count
         return range(self.shard_starts[shard], stop)
 
+    def lists_positions(self, kept: Kept) -> bool:
+        """Otherwise they are evenly spaced, and the index has the first and the step."""
+        return self.cut.pool is None and (self.cut.leaves_tokens_out or isinstance(kept.tokens, dict))
+
+    def row_tensors(self) -> dict[str, torch.dtype]:
+        has_encoder = any("encoder" in (kept.side, kept.key_side) for kept in self.selection)
+        ids = dict.fromkeys(["token_ids", *["encoder_token_ids"] * has_encoder], torch.long)
+        return ids | (GENERATED if self.generation and self.version > 1 else {})
+
     def as_json(self) -> dict[str, Any]:
-        fields = vars(self) | {"selection": [kept._asdict() for kept in self.selection]}
-        return {"format": FORMAT, "format_version": VERSION, **fields}
+        fields = vars(self) | {"selection": [kept._asdict() for kept in self.selection], "cut": self.cut._asdict()}
+        fields = {name: fields[name] for name in fields if name not in ("version", *_NOT_IN_VERSION[self.version])}
+        return {"format": FORMAT, "format_version": self.version, **fields}
 
     def write(self, folder: Path) -> None:
         text = json.dumps(self.as_json() | {"checksum": _checksum(self.as_json())}, indent=1) + "\n"
@@ -63,7 +91,8 @@ class Manifest:
         if fields.pop("checksum", None) != _checksum(fields):
             raise ValueError(damaged.format("it does not match its checksum"))
         fields["selection"] = [Kept(**kept) for kept in fields["selection"]]
-        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+        fields |= {"cut": Cut(**fields.get("cut", {})), "version": version}
+        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})
 
 
 def _checksum(fields: dict[str, Any]) -> str:

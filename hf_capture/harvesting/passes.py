@@ -1,6 +1,6 @@
 """Running a batch of texts through the model, so that each row is what the text would give alone."""
 
-import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,65 +8,69 @@ from torch import Tensor
 
 from ..capture.early_stop import STOP_EARLY
 from ..capture.fields import setting
-from ..capture.keywords import STANDARD_POINTS, read_request
-from ..capture.plan import resolve
-from ..capture.select import Select
 from ..runtime.kernels import fastest_linears
-from ..trace.entry import Entry
-from ..trace.trace import Trace
+from .answers import Answer
+from .editing import Edits
+from .generating import Generating, Way, padded
 from .layout import Kept
+from .rows import Made
+from .sampling import Rules, Sampling
+from .selection import Selection
+from .tokenizing import Tokens
 
-_COMPILE_KEYWORDS = ("compile_config", "disable_compile")
 # Tokenizers with no limit give a huge number.
 _NO_LIMIT = 10**9
-_FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-3, 5e-2
+FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-3, 5e-2
+_CPU_LOGITS, _OTHER_LOGITS = 2**25, 2**28
+_TRIAL_ANSWER = [11, 6, 17, 8]
 
 
 class Passes:
     """Making one runs a few short trial passes, which show the layout and which shortcuts change nothing."""
 
-    def __init__(self, model: Any, keywords: dict[str, Any], new_tokens: int | None) -> None:
-        self._model, self.new_tokens = model, new_tokens or 0
-        self._has_encoder = "decoder_input_ids" in model._capture_parameters
-        _require_fit(model, keywords, self.new_tokens)
-        request = read_request(keywords, model._capture_site.extra_points)
-        if request.is_empty():
-            raise ValueError(
-                "Nothing is selected. Say what to keep, such as output_hidden_states=3 or --hidden-states 3."
-            )
-        plan = resolve(model, request, generating=bool(new_tokens))
-        series = [want.series for want in plan]
-        self._series = {(one.member, one.key if one.member == "captured" else None): one for one in series}
-        self._keywords = {
-            **{f"output_{point}": _for_batches(asked) for point, asked in request.outputs.items()},
-            "capture": {name: _for_batches(asked) for name, asked in request.captures.items()},
-        }
-        self._compiling = {name: keywords[name] for name in _COMPILE_KEYWORDS if name in keywords}
-        self._skips_head = "logits_to_keep" in model._capture_parameters and not any(
-            want.needs_every_logit for want in plan
-        )
+    def __init__(
+        self, model: Any, selection: Selection, edits: Edits, sampling: Sampling, tokenizer: Any, compiling: Any
+    ) -> None:
+        self._model, self._selection, self.edits, self.sampling = model, selection, edits, sampling
+        self.cut, self.new_tokens, config = selection.cut, sampling.new_tokens, model.config.get_text_config()
+        self.has_encoder = "decoder_input_ids" in model._capture_parameters
+        self._takes_logits_to_keep = "logits_to_keep" in model._capture_parameters
+        if self.has_encoder and self.cut.leaves_tokens_out:
+            raise ValueError("turns and skip_bos select a decoder's tokens, and here an encoder reads the text.")
+        self.vocabulary: int | None = getattr(model.get_input_embeddings(), "num_embeddings", None)
+        self._generating = None
+        if self.new_tokens:
+            rules, width = Rules(model, sampling, tokenizer), self.vocabulary or config.vocab_size
+            flags = self.has_encoder, self._takes_logits_to_keep
+            self._generating = Generating(model, rules, selection, edits, compiling, width, *flags)
+        self._stops_early, self._way = False, Way()
 
-        self._stops_early = False
-        short, long = ([5 + 7 * index % 23 for index in range(count)] for count in (7, 13))
-        [self.trial] = self.rows([short], is_trial=True)
-        self.selection = [self._kept(entry) for entry in self.trial._entries]
-        if not new_tokens:
+        length = max(7, min(edits.reach, setting(config, "max_position_embeddings") or _NO_LIMIT))
+        short, long = ([5 + 7 * index % 23 for index in range(count)] for count in (length, length + 6))
+        [self.trial] = self._tried([short])
+        self.selection = [self._kept(entry, selection.tokens_of(entry)) for entry in self.trial.entries]
+        self._in_a_pass = [self._kept(entry, selection.asked_of(entry)) for entry in self.trial.entries]
+        if not self.new_tokens:
             self._stops_early = True
-            self._stops_early = self._is_like_trial(self.rows([short], is_trial=True)[0], _FLOAT32_TOLERANCE)
+            self._stops_early = self._allows(lambda: self._agrees([short], FLOAT32_TOLERANCE))
         # `reduce` would see the padded keys, and LongRoPE picks its frequencies by a batch's longest row.
-        self.may_pad = (
-            not any(one.is_attention and one.is_reduced for one in series)
-            and "longrope" not in str(getattr(model.config.get_text_config(), "rope_parameters", ""))
-            and self._is_like_trial(self.rows([long, short], is_trial=True)[1], self.tolerance)
-        )
+        is_padding_seen = selection.reduces_attention or "longrope" in str(getattr(config, "rope_parameters", ""))
+        self.may_pad = not is_padding_seen and not edits.count_columns and self._agrees([long, short], self.tolerance)
+        self.may_batch = self.may_pad or self._agrees([short[::-1], short], self.tolerance)
+        batch = [long if self.may_pad else short[::-1]] * self.may_batch + [short]
+        if self.new_tokens and not self.has_encoder and not is_padding_seen:
+            in_parts = edits.fit_parts and self._allows(lambda: self._agrees(batch, self.tolerance, Way(True)))
+            in_chunks = self._allows(lambda: self._agrees(batch, self.tolerance, Way(in_parts, 5 * len(batch) * width)))
+            most_logits = _CPU_LOGITS if model.device.type == "cpu" else _OTHER_LOGITS
+            self._way = Way(in_parts, most_logits if in_chunks else None)
 
     @property
     def tolerance(self) -> float:
         """Of a tensor's norm: what rounding may explain."""
-        dtypes = [self._model.dtype, *(entry.tensor.dtype for entry in self.trial._entries)]
-        return _FLOAT32_TOLERANCE if all(dtype.itemsize >= 4 for dtype in dtypes) else _NARROW_TOLERANCE
+        dtypes = [self._model.dtype, *(entry.tensor.dtype for entry in self.trial.entries)]
+        return FLOAT32_TOLERANCE if all(dtype.itemsize >= 4 for dtype in dtypes) else _NARROW_TOLERANCE
 
-    def longest_text(self, tokenizer: Any, asked: int | None) -> int | None:
+    def longest_text(self, tokenizer: Any, asked: int | None, name: str = "max_length") -> int | None:
         positions = setting(self._model.config.get_text_config(), "max_position_embeddings") or 0
         limits = [
             one for one in (positions, getattr(tokenizer, "model_max_length", None)) if one and 0 < one < _NO_LIMIT
@@ -75,90 +79,95 @@ class Passes:
             return asked
         # A tokenizer's limit is only the default: some models reach further.
         most = positions if asked is not None and positions in limits else min(limits)
-        most -= 0 if self._has_encoder else max(0, self.new_tokens - 1)
+        most -= 0 if self.has_encoder else max(0, self.new_tokens - 1)
         if most < 1:
             raise ValueError(f"{self.new_tokens} new tokens leave no room for a text in this model. Ask for fewer.")
         if asked is not None and asked > most and positions in limits:
-            raise ValueError(f"max_length is {asked}, and this model has room for {most} tokens of a text. Lower it.")
+            raise ValueError(f"{name} is {asked}, and this model has room for {most} tokens of a text. Lower it.")
         return asked or most
 
-    def most_bytes(self, length: int) -> int:
-        prompt = 1 if self._has_encoder else length
-        lengths = {"decoder": prompt + max(0, self.new_tokens - 1), "encoder": length * self._has_encoder}
-        kept = sum(one.most_bytes(lengths, prompt) for one in self.selection) + 8 * sum(lengths.values())
+    def most_bytes(self, length: int, *, in_a_pass: bool = False) -> int:
+        """Of one row, as it is stored or as the model returns it."""
+        prompt = 1 if self.has_encoder else length
+        lengths = {"decoder": prompt + max(0, self.new_tokens - 1), "encoder": length * self.has_encoder}
+        selection, is_pooled = (self._in_a_pass, False) if in_a_pass else (self.selection, bool(self.cut.pool))
+        kept = sum(one.most_bytes(lengths, prompt, is_pooled=is_pooled) for one in selection)
+        ids = (20 if self.new_tokens else 8) * sum(lengths.values())
         # Each tensor has a line in the shard's index.
-        return kept * bool(length) + 48 * (len(self.selection) + 1)
+        return (kept + ids) * bool(length) + 48 * (len(selection) + 1 + 3 * bool(self.new_tokens))
+
+    def rows(self, texts: dict[int, Tokens], forced: list[int] | None = None) -> list[Made]:
+        """`texts` has each row's input, by the row's number."""
+        samples = self.sampling.samples
+        made = self._run([Answer(one.ids, divmod(row, samples), forced) for row, one in texts.items()], self._way)
+        pairs = zip(made, texts.values(), strict=True)
+        return [self._selection.kept_of(one, text.in_turn, self.trial.entries) for one, text in pairs]
+
+    def _tried(self, texts: list[list[int]], way: Way | None = None) -> list[Made]:
+        """The rows before the last end early, so that the last has to go on without them."""
+        answers = [Answer(text, forced=_TRIAL_ANSWER[:2]) for text in texts[:-1]]
+        return self._run([*answers, Answer(texts[-1], forced=_TRIAL_ANSWER)], way or Way())
 
     @torch.no_grad()
-    def rows(self, texts: list[list[int]], *, is_trial: bool = False) -> list[Trace]:
-        inputs = _padded(texts, on_left=bool(self.new_tokens) and not self._has_encoder, device=self._model.device)
-        trace = (self._generate(inputs, is_trial) if self.new_tokens else self._forward(inputs)).trace.to("cpu")
-        return [self._sliced(trace.row(index)) for index in range(len(texts))]
-
-    def _forward(self, inputs: dict[str, Tensor]) -> Any:
+    def _run(self, answers: list[Answer], way: Way) -> list[Made]:
+        if self._generating is not None:
+            return self._generating(answers, way)
         model, options = self._model, {"return_dict": True, STOP_EARLY: self._stops_early}
-        if self._has_encoder:
+        inputs = padded([one.prompt for one in answers], on_left=False, device=model.device)
+        if self.has_encoder:
             inputs["decoder_input_ids"] = torch.full_like(inputs["input_ids"][:, :1], _decoder_start(model))
         options |= {"use_cache": False} if "use_cache" in model._capture_parameters else {}
+        skipping = {"logits_to_keep": 1} if self._takes_logits_to_keep and not self._selection.needs_every_logit else {}
         with fastest_linears(model):
-            return model(**inputs, **options, **self._keywords, **{"logits_to_keep": 1} if self._skips_head else {})
+            out = model(
+                **inputs, **options, **skipping, **self._selection.keywords("whole"), **self.edits.keywords("whole")
+            )
+        trace = out.trace.to("cpu")
+        made = [_made(trace.row(index)) for index in range(len(answers))]
+        result = next((out[name] for name in ("logits", "last_hidden_state") if name in out), None)
+        if answers[0].forced and len(answers) == 1 and isinstance(result, Tensor):
+            made[0].tensors["output"] = result.cpu()
+        return made
 
-    def _generate(self, inputs: dict[str, Tensor], is_trial: bool) -> Any:
-        """Greedy, so that a resumed harvest goes on as it would have."""
-        options = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
-        trial = {"max_new_tokens": 2, "min_new_tokens": 2, "disable_compile": True}
-        options |= trial if is_trial else {"max_new_tokens": self.new_tokens, **self._compiling}
-        # Only rows that have finished read it.
-        return self._model.generate(**inputs, **options, **self._keywords, pad_token_id=0)
+    def _kept(self, entry: Any, tokens: Any) -> Kept:
+        return Kept.of(entry, tokens, self._selection.is_reduced(entry))
 
-    def _kept(self, entry: Entry) -> Kept:
-        series = self._series[entry.member, entry.name]
-        return Kept.of(entry, series.tokens, series.is_reduced)
+    def _agrees(self, texts: list[list[int]], tolerance: float, way: Way | None = None) -> bool:
+        return is_like(self._tried(texts, way)[-1], self.trial, tolerance)
 
-    def _sliced(self, row: Trace) -> Trace:
-        def sliced(entry: Entry) -> Entry:
-            tokens = self._series[entry.member, entry.name].tokens
-            if not isinstance(tokens, slice) or entry.positions is None:
-                return entry
-            index = (*[slice(None)] * (entry.token_axis - 1), tokens)
-            return entry._replace(tensor=entry.tensor[index], positions=entry.positions[tokens])
-
-        return Trace(map(sliced, row._entries), **row._token_tensors(), token_strings=None, is_row=True)
-
-    def _is_like_trial(self, row: Trace, tolerance: float) -> bool:
-        given, expected = ({one.label: one.tensor.double() for one in trace._entries} for trace in (row, self.trial))
-        return given.keys() == expected.keys() and all(
-            given[label].shape == tensor.shape and (given[label] - tensor).norm() <= tolerance * tensor.norm()
-            for label, tensor in expected.items()
-        )
+    @staticmethod
+    def _allows(trial: Callable[[], bool]) -> bool:
+        """The plain way has just worked, so an error here says only that this model has no such shortcut."""
+        try:
+            return trial()
+        except (ValueError, TypeError, RuntimeError, AttributeError, LookupError):
+            return False
 
 
-def _require_fit(model: Any, keywords: dict[str, Any], new_tokens: int) -> None:
-    points = (*STANDARD_POINTS, *model._capture_site.extra_points)
-    known = ("capture", *(f"output_{point}" for point in points), *_COMPILE_KEYWORDS)
-    if unknown := [name for name in keywords if name not in known]:
-        raise TypeError(f"harvest has no keyword {unknown[0]!r}. Besides its own, it takes {', '.join(known)}.")
+def require_fit(model: Any, new_tokens: int) -> None:
     if "input_ids" not in model._capture_parameters or model.main_input_name != "input_ids":
         raise ValueError(f"{type(model).__name__} does not read text, so it cannot be harvested. Call it directly.")
     if new_tokens and not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate. Drop max_new_tokens.")
 
 
-def _for_batches(asked: Any) -> Select:
-    """A slice counts a text's own tokens, not a batch's padded columns, so it is taken from each row afterwards."""
-    select = Select() if asked is True else asked
-    return dataclasses.replace(select, tokens="all") if isinstance(select.tokens, slice) else select
+def is_near(given: Tensor, expected: Tensor, tolerance: float) -> bool:
+    given, expected = (one.double().nan_to_num(0, 0, 0) for one in (given, expected))
+    return given.shape == expected.shape and bool((given - expected).norm() <= tolerance * expected.norm())
 
 
-def _padded(texts: list[list[int]], *, on_left: bool, device: torch.device) -> dict[str, Tensor]:
-    """A row is padded with its own first token, so that a repetition penalty sees no new one."""
-    width = max(map(len, texts))
-    ids, mask = [], []
-    for text in texts:
-        padding = width - len(text)
-        ids.append(text[:1] * padding + text if on_left else text + text[:1] * padding)
-        mask.append(([1] * len(text) + [0] * padding)[:: -1 if on_left else 1])
-    return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
+def is_like(row: Made, other: Made, tolerance: float) -> bool:
+    given, expected = (
+        {entry.label: entry.tensor for entry in one.entries if entry.tensor.numel()} for one in (row, other)
+    )
+    if "logprobs" in other.tensors:
+        given["logprobs"], expected["logprobs"] = row.tensors["logprobs"], other.tensors["logprobs"]
+    return given.keys() == expected.keys() and all(is_near(given[name], expected[name], tolerance) for name in given)
+
+
+def _made(row: Any) -> Made:
+    tokens = {name: getattr(row, name) for name in ("token_ids", "encoder_token_ids")}
+    return Made(row._entries, {name: ids for name, ids in tokens.items() if ids is not None})
 
 
 def _decoder_start(model: Any) -> int:

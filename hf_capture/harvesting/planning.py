@@ -26,16 +26,19 @@ def size_in_bytes(size: int | str) -> int:
 
 
 def shard_starts(
-    corpus: Corpus, bytes_for: Callable[[int], int], size: int, tensors: int, new_tokens: int
+    corpus: Corpus, bytes_for: Callable[[int], int], size: int, tensors: int, new_tokens: int, samples: int
 ) -> list[int]:
-    """The index of each shard's first text. One text is never split, so its shard may pass the size."""
+    """The index of each shard's first row. One text's rows are never split, so their shard may pass the size."""
     starts, held, tokens = [0], 0, 0
     for index in range(len(corpus)):
-        added, count = bytes_for(corpus.length(index)), index - starts[-1]
+        added, count = (
+            samples * (bytes_for(corpus.length(index)) + corpus.kept_bytes(index)),
+            index * samples - starts[-1],
+        )
         if count and (held + added > size or tokens >= MOST_SHARD_TOKENS or count * tensors >= MOST_SHARD_TENSORS):
-            starts.append(index)
+            starts.append(index * samples)
             held = tokens = 0
-        held, tokens = held + added, tokens + corpus.length(index) + new_tokens
+        held, tokens = held + added, tokens + samples * (corpus.length(index) + new_tokens)
     return starts
 
 

@@ -1,8 +1,10 @@
 """A harvest's safetensors files. Each appears by one rename and carries its own checksums."""
 
 import json
+import os
 import tempfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..trace.storage import raw_bytes, write_atomically
-from ..trace.trace import Trace
-from .layout import DTYPES, token_names
-from .manifest import FORMAT, VERSION, Manifest
+from .layout import DTYPES, Kept
+from .manifest import FORMAT, Manifest
+from .rows import Made
 
 PATTERN = "shard-*.safetensors"
 # The columns of an index before the shape: a checksum, the first position, and the step between positions.
@@ -36,17 +38,24 @@ class ShardWriter:
 
     def __init__(self, folder: Path, manifest: Manifest, number: int) -> None:
         self._path, self._manifest, self._number = shard_path(folder, number), manifest, number
-        self._texts, self._empties = manifest.texts_of(number), _empties(manifest)
+        self._texts, self._empties = manifest.rows_of(number), _empties(manifest)
         self._spool = tempfile.TemporaryFile(dir=folder, prefix=".", suffix=".partial")  # noqa: SIM115
         # For each tensor and text: where its bytes wait, their number, and its line of the index.
         self._waiting: dict[str, dict[int, tuple[int, int, list[int]]]] = {name: {} for name in self._empties}
 
-    def add(self, index: int, row: Trace) -> None:
-        for name in token_names(self._manifest.selection):
-            self._add(name, index, getattr(row, name), [])
-        for entry in row._entries:
-            positions = [] if entry.positions is None else entry.positions.tolist()
-            self._add(entry.label, index, entry.tensor, positions)
+    def add(self, index: int, row: Made) -> None:
+        for name in self._manifest.row_tensors():
+            self._add(name, index, row.tensors[name], [])
+        for entry in row.entries:
+            assert entry.positions is not None
+            if (listed := f"positions/{entry.label}") in self._empties:
+                self._add(listed, index, entry.positions, [])
+            self._add(entry.label, index, entry.tensor, [] if listed in self._empties else entry.positions.tolist())
+
+    def keep(self, index: int, values: list[Any]) -> None:
+        for name, value in zip(self._manifest.kept, values, strict=True):
+            text = bytearray(json.dumps(value), "ascii")
+            self._add(f"kept/{name}", index, torch.frombuffer(text, dtype=torch.uint8), [])
 
     def finish(self) -> None:
         indexes, tensors = {}, {}
@@ -84,7 +93,7 @@ class ShardWriter:
             or positions != list(range(first, first + step * len(positions), step))
         ):
             raise ValueError(
-                f"For input {text}, {name} is {tensor.dtype} {list(tensor.shape)}, unlike that of other texts. "
+                f"For row {text}, {name} is {tensor.dtype} {list(tensor.shape)}, unlike that of other texts. "
                 "Select something whose shape depends on the number of tokens alone."
             )
         data, line = raw_bytes(tensor), [first, step, *tensor.shape]
@@ -93,59 +102,87 @@ class ShardWriter:
 
 
 class ShardReader:
-    """Maps the file, and checks each tensor as it is read."""
+    """Checks each tensor as it is read. A map of the file would count towards the process's memory as it is touched."""
 
     def __init__(self, folder: Path, manifest: Manifest, number: int) -> None:
         self._path, self._manifest = shard_path(folder, number), manifest
-        self._texts, self._empties = manifest.texts_of(number), _empties(manifest)
+        self.rows, self._empties = manifest.rows_of(number), _empties(manifest)
         self._indexes: dict[str, tuple[Any, Any]] = {}
         try:
-            self._size = self._path.stat().st_size
-            self._file = safe_open(self._path, framework="pt")
+            # Opening checks that the header is sound, and that its tensors fill the file.
+            with safe_open(self._path, framework="pt") as checked, self._path.open("rb") as file:
+                metadata = checked.metadata()
+                self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                self._data_start, self._size = file.tell(), file.seek(0, os.SEEK_END)
         except FileNotFoundError:
             raise DamagedShard(self._path, "is missing") from None
         except SafetensorError as error:
             raise DamagedShard(self._path, f"is cut short or overwritten ({error})") from None
-        if self._file.metadata() != _metadata(manifest, number):
+        if metadata != _metadata(manifest, number):
             raise DamagedShard(self._path, "belongs to another harvest, or to another place in this one")
 
-    def row(self, text: int) -> Trace:
-        entries = [kept.entry(*self.read(kept.label, text, kept.token_axis)) for kept in self._manifest.selection]
-        tokens = {}
-        for name in token_names(self._manifest.selection):
-            tokens[name] = self.read(name, text)[0]
-            tokens[name.replace("token_ids", "mask")] = torch.ones_like(tokens[name], dtype=torch.bool)
-        return Trace(entries, **tokens, token_strings=None, is_row=True)
+    def row(self, row: int) -> Made:
+        entries = [kept.entry(*self.values(kept, row)) for kept in self._manifest.selection]
+        return Made(entries, {name: self._read(name, row)[0] for name in self._manifest.row_tensors()})
 
-    def read(self, name: str, text: int, token_axis: int = 1) -> tuple[Tensor, Tensor]:
-        """A copy of the text's tensor, and its positions."""
-        # Reading the map of a file that has since been cut short would crash the process.
-        if not self._path.exists() or self._path.stat().st_size < self._size:
-            raise DamagedShard(self._path, "has been cut short or removed")
-        empty, place = self._empties[name], text - self._texts.start
-        try:
-            if name not in self._indexes:
-                index = self._file.get_tensor(f"index/{name}").clone()
-                self._indexes[name] = index.numpy(), [0, *_rows(index, _tail(empty)).cumsum(0).tolist()]
-            lines, starts = self._indexes[name]
-            checksum, *line = lines[place].tolist()
-            start, stop = starts[place : place + 2]
-            tensor = (self._file.get_slice(name)[start:stop] if stop != start else empty).reshape(line[2:]).clone()
-        except (SafetensorError, RuntimeError, LookupError, ValueError, OverflowError) as error:
-            raise DamagedShard(self._path, f"has a wrong index for {name} ({error})") from None
-        if tensor.dtype != empty.dtype or checksum != _checksum(name, text, line, raw_bytes(tensor)):
-            raise DamagedShard(self._path, f"does not match its checksum for {name} of input {text}")
-        return tensor, line[0] + line[1] * torch.arange(tensor.shape[token_axis - 1])
+    def values(self, kept: Kept, row: int) -> tuple[Tensor, Tensor]:
+        """The row's tensor, and its positions."""
+        tensor, first, step = self._read(kept.label, row)
+        if self._manifest.lists_positions(kept):
+            return tensor, self._read(f"positions/{kept.label}", row)[0]
+        return tensor, first + step * torch.arange(tensor.shape[kept.token_axis - 1])
+
+    def token_counts(self, kept: Kept) -> Tensor:
+        return torch.from_numpy(self._index(kept.label)[0][:, _LEADING + kept.token_axis - 1].copy())
+
+    def kept(self, name: str, row: int) -> Any:
+        return json.loads(self._read(f"kept/{name}", row)[0].numpy().tobytes())
 
     def verify(self) -> None:
         for name in self._empties:
-            for text in self._texts:
-                self.read(name, text)
+            for row in self.rows:
+                self._read(name, row)
+
+    def _read(self, name: str, row: int) -> tuple[Tensor, int, int]:
+        (lines, starts), place = self._index(name), row - self.rows.start
+        checksum, *line = lines[place].tolist()
+        tensor = self._from_file(name, int(starts[place]), line[2:], self._empties[name].dtype)
+        if checksum != _checksum(name, row, line, raw_bytes(tensor)):
+            raise DamagedShard(self._path, f"does not match its checksum for {name} of row {row}")
+        return tensor, line[0], line[1]
+
+    def _index(self, name: str) -> tuple[Any, Any]:
+        """Each row's line, and the byte at which its values begin."""
+        if name not in self._indexes:
+            empty = self._empties[name]
+            lines = self._from_file(f"index/{name}", 0, [len(self.rows), _LEADING + empty.ndim], torch.long).numpy()
+            shapes = lines[:, _LEADING:]
+            sizes = shapes.prod(1) * empty.itemsize
+            described = self._header.get(name, {})
+            start, stop = described.get("data_offsets", (0, -1))
+            is_sound = described.get("dtype") == DTYPES[empty.dtype] and ((shapes >= 0) & (shapes < 2**31)).all()
+            if not is_sound or sizes.sum() != stop - start:
+                raise DamagedShard(self._path, f"has a wrong index for {name}")
+            self._indexes[name] = lines, sizes.cumsum() - sizes
+        return self._indexes[name]
+
+    def _from_file(self, name: str, offset: int, shape: list[int], dtype: torch.dtype) -> Tensor:
+        if name not in self._header:
+            raise DamagedShard(self._path, f"lacks {name}")
+        tensor = torch.empty(shape, dtype=dtype)
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size >= self._size:
+                file.seek(self._data_start + self._header[name]["data_offsets"][0] + offset)
+                file.readinto(raw_bytes(tensor))
+                return tensor
+        raise DamagedShard(self._path, "has been cut short or removed")
 
 
 def _empties(manifest: Manifest) -> dict[str, Tensor]:
-    ids = dict.fromkeys(token_names(manifest.selection), torch.empty(0, dtype=torch.long))
-    return ids | {kept.label: kept.empty() for kept in manifest.selection}
+    flat = manifest.row_tensors() | {f"kept/{name}": torch.uint8 for name in manifest.kept}
+    flat |= {f"positions/{kept.label}": torch.long for kept in manifest.selection if manifest.lists_positions(kept)}
+    empties = {name: torch.empty(0, dtype=dtype) for name, dtype in flat.items()}
+    return empties | {kept.label: kept.empty() for kept in manifest.selection}
 
 
 def _tail(empty: Tensor) -> list[int]:
@@ -162,8 +199,9 @@ def _checksum(name: str, text: int, line: list[int], data: Any) -> int:
 
 
 def _metadata(manifest: Manifest, number: int) -> dict[str, str]:
-    texts = manifest.texts_of(number)
-    fields = {"format": FORMAT, "format_version": VERSION, "id": manifest.id, "start": texts.start, "stop": texts.stop}
+    texts = manifest.rows_of(number)
+    fields: dict[str, Any] = {"format": FORMAT, "format_version": manifest.version, "id": manifest.id}
+    fields |= {"start": texts.start, "stop": texts.stop}
     return {name: str(value) for name, value in fields.items()}
 
 

@@ -1,9 +1,23 @@
 """What a shared cluster brings: limits on memory, other people's time-outs, dead hosts and several revisions."""
 
+import os
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import huggingface_hub
 import pytest
 import torch
+from transformers import AutoTokenizer
 
+from hf_capture import open_harvest
 from hf_capture.compat import memory
+from tests.helpers.harvests import assert_same_harvests, some_texts, tiny_harvest
+from tests.helpers.processes import run_in_new_process
+from tests.helpers.tiny import tiny_model, tiny_tokenizer
+
+TEXTS = some_texts(25)
+TIME_OUT = 2
 
 
 @pytest.mark.parametrize("limited", ["", "slurm/job_7", "slurm/job_7/step_0/task_0"])
@@ -25,3 +39,78 @@ def test_the_memory_check_follows_nested_cgroups(line, mount, names, unlimited, 
     monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "own")
     monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
     assert memory.free_bytes(torch.device("cpu")) == 450
+
+
+def as_one_of_two(rank, folder):
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
+    )
+    # They meet first, so that a slow start does not count against the time-out.
+    store = torch.distributed.FileStore(str(folder / "store"), 2)
+    store.set(str(rank), "")
+    store.wait(["0", "1"])
+    torch.distributed.init_process_group(
+        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=TIME_OUT)
+    )
+
+    def late():
+        time.sleep(rank * 1.5 * TIME_OUT)
+        yield from TEXTS
+
+    tiny_harvest(late(), folder / "late")
+
+    def fail_or_wait(module, args):
+        if (folder / "failed" / "manifest.json").exists():
+            if rank == 1:
+                raise MemoryError("no room on this one")
+            while not list((folder / "failed").glob(".*.stopped")):
+                time.sleep(0.01)
+
+    model = tiny_model()
+    with (
+        model.model.embed_tokens.register_forward_pre_hook(fail_or_wait),
+        pytest.raises((RuntimeError, MemoryError)[rank], match="no room on this one"),
+    ):
+        tiny_harvest(TEXTS, folder / "failed", model, batch_tokens=1)
+    assert len(list((folder / "failed").glob("shard*"))) <= 1
+    with pytest.raises((RuntimeError, FileNotFoundError)[rank], match="no file at"):
+        tiny_harvest(folder / "nothing.txt" if rank else TEXTS, folder / "failed", model)
+    tiny_harvest(TEXTS, folder / "failed", model)
+
+
+def two_processes_in_a_group_of_the_callers():
+    child = os.fork()
+    as_one_of_two(int(not child), Path(os.environ["OUT"]))
+    assert not child or os.waitpid(child, 0)[1] == 0
+
+
+def test_processes_outlast_the_callers_time_out_and_stop_together(tmp_path):
+    run_in_new_process(two_processes_in_a_group_of_the_callers, OUT=tmp_path, OMP_NUM_THREADS=1)
+    expected = tiny_harvest(TEXTS, tmp_path / "alone")
+    assert_same_harvests(open_harvest(tmp_path / "late"), expected)
+    assert len(open_harvest(tmp_path / "failed")) == 25 and not list(tmp_path.glob("*/.*.stopped"))
+
+
+def test_the_tokenizer_is_that_of_the_models_revision(tmp_path, monkeypatch):
+    repository, model, real = tmp_path / "models--someone--model", tiny_model(), AutoTokenizer.from_pretrained
+    early, latest = "a" * 40, "b" * 40
+    for commit, words in {early: ["bee"], latest: ["ant", "bee"]}.items():
+        tiny_tokenizer(*words).save_pretrained(repository / "snapshots" / commit)
+    model.save_pretrained(repository / "snapshots" / early)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "step1").write_text(early)
+    model.name_or_path = "someone/model"
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        AutoTokenizer,
+        "from_pretrained",
+        lambda _, revision: real(repository / "snapshots" / revision.replace("main", latest)),
+    )
+    rows = tiny_harvest(["bee"], tmp_path / "only one has weights", model, tokenizer=None)
+    assert (rows[0].token_ids.tolist(), rows.manifest["model"]["revision"]) == ([3], early)
+    model.save_pretrained(repository / "snapshots" / latest)
+    with pytest.raises(ValueError, match=r"any of 2 revisions.*revision="):
+        tiny_harvest(["bee"], tmp_path / "both have", model, tokenizer=None)
+    assert tiny_harvest(["bee"], tmp_path / "told", model, tokenizer=None, revision="step1")[0].token_ids.tolist() == [
+        3
+    ]

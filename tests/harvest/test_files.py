@@ -1,8 +1,10 @@
 import csv
+import gzip
 
 import pytest
 
-from hf_capture.harvesting.files import TextFile
+from hf_capture.harvesting import opening
+from hf_capture.harvesting.sources import Source
 
 TEXTS = ["café; au lait", 'she said "hi", twice', "two\n\nlines"]
 CSV = 'id,text\n1,café; au lait\n2,"she said ""hi"", twice"\n3,"two\n\nlines"\n'
@@ -15,7 +17,7 @@ JSON_LINES = '{"text": "café; au lait"}\n{"id": 2, "Text": "she said \\"hi\\", 
 def read(tmp_path):
     def read(name, content, column=None, format=None, encoding=None):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(TextFile(tmp_path / name, column, format, encoding))
+        return [one.content for one in Source(tmp_path / name, column=column, format=format, encoding=encoding)]
 
     return read
 
@@ -31,7 +33,9 @@ def test_encodings_line_ends_and_blank_lines(read, encoding, line_end):
     assert read("a.txt", saved("\n\n".join(TEXTS[:2]) + "\n")) == TEXTS[:2]
 
 
-@pytest.mark.parametrize("top", ["Reviews, 2024\n\n", 'An "export\n,\n', "sep=,\n", "# the text of reviews\n"])
+@pytest.mark.parametrize(
+    "top", ["Reviews, 2024\n\n", 'An "export\n,\n', "sep=,\n", "Exported,2024-05-01\n", "# the text of reviews\n"]
+)
 def test_a_title_above_the_header(read, top):
     assert read("a.csv", top + CSV.replace("id,text", "ID, TEXT ,")) == TEXTS
 
@@ -41,7 +45,7 @@ def test_named_columns_and_formats(read):
     assert read("a.csv", "Text,text\na,b\n,\nc,\n") == ["b", ""]
     assert read("a.csv", 'text\n""\n\na\n') == ["", "a"]
     assert read("a.csv", 'id, text\n1, "a, b"\n') == ["a, b"]
-    assert read("a.jsonl", '{"text": null}\n{"text": "a"}\n') == [None, "a"]
+    assert read("a.jsonl", '{"text": null}\n{"text": "a"}\n') == ["", "a"]
     assert read("a.dat", 'id\ttext\n1\t"Hi," she said\n', format="raw-tsv") == ['"Hi," she said']
     assert read("a.txt", "café".encode("cp1252"), encoding="cp1252") == ["café"]
     assert read("a.txt", '{"text": "a"}', format="txt") == ['{"text": "a"}']
@@ -63,13 +67,23 @@ def test_a_text_longer_than_the_csv_modules_limit(read):
         ("a.jsonl", 'A title\n{"text": "a"}', "line 1: this is not JSON"),
         ("a.jsonl", '{"text": "a"}\n\n{"id": 1, "body": "b"}', "line 3: there is no column 'text' among 'id', 'body'"),
         ("a.jsonl", '{"text": 5}', "line 1: a text must be a string"),
-        ("a.json", '[{"text": "a"}]', "line 1: this begins a JSON array"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}\n{"text": "c"}]', "line 3: this is not JSON"),
         ("a.jsonl", '{"text": "a"}\n{"id": "b"}', "line 2: there is no column 'text' among 'id'"),
         ("a.csv", "text\na\0", "line 2: this holds a NUL"),
         ("a.csv", "Reviews\nid,body\n1,a\n", "line 2: there is no column 'text' among 'id', 'body'"),
         ("a.csv", "hello\nworld\n", "needs a header"),
         ("a.csv", "Text,TEXT\na,b\n", "line 1: 2 columns"),
         ("a.csv", "text\nid,text\n1,a\n", "line 1: either this or line 2"),
+        ("a.csv", "id,type,message\n1,text,a\n2,image,b\n", "line 1: either this or line 2.*'type', 'message'"),
+        ("a.csv", "user,kind,body\nann,image,a\nbob,text,hello\n", "line 1: either this or line 3"),
+        ("a.csv", "A title\n\nuser;kind\n\nann;Text\n", "line 3: either this or line 5"),
+        ("a.csv", ",kind,body\nx,text,hello\n", "line 1: either this or line 2"),
+        ("a.csv", "1,text,a\n2,image,b\n3,text,c\n", "line 1: this looks like data"),
+        ("a.parquet", "text\na\n", "row 1: from here this is not parquet"),
+        ("a.txt.gz", "text", "does not unpack"),
+        ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "does not unpack"),
+        ("a.jsonl.gz", gzip.compress(b'"a"\n{'), "line 2: this is not JSON"),
+        ("a.json", '[{"text": "a"}, {"id": 1}]', "item 2: there is no column 'text'"),
         ("a.csv", CSV + "4,a, b\n", "line 7: this row has 3 cells"),
         ("a.csv", "id,text\n1,two\nlines\n", "line 3: this row has 1 cells"),
         ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2: a quoted text does not end"),
@@ -80,3 +94,17 @@ def test_a_text_longer_than_the_csv_modules_limit(read):
 def test_what_is_ambiguous_names_its_line(read, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(name, content)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["\u201cQuoted\u201d at the start", "\u4e00 \u4e8c a b c", "\u044f \u0438 \u0442\u044b, \u043c\u044b"]
+)
+def test_utf_16_with_no_mark_that_begins_beyond_ascii(read, text, encoding):
+    assert read("a.txt", f"{text}\n{text}\n".encode(encoding)) == [text, text]
+
+
+def test_a_line_too_long_to_hold(read, monkeypatch):
+    monkeypatch.setattr(opening, "MOST_LINE_CHARACTERS", 100)
+    with pytest.raises(ValueError, match="line 2: this has 100 characters or more"):
+        read("a.txt", "a\n" + "b" * 500)

@@ -5,10 +5,10 @@ import os
 import resource
 import signal
 import socket
-import subprocess
 import sys
 from contextlib import contextmanager
 
+import datasets
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -16,8 +16,16 @@ from safetensors.torch import load_file
 from hf_capture import Select, open_harvest
 from hf_capture.cli import main
 from hf_capture.harvesting.shards import ShardWriter
-from tests.helpers.harvests import assert_same_harvests, some_texts, tiny_harvest
-from tests.helpers.processes import REPOSITORY, run
+from tests.helpers.harvests import (
+    assert_same_harvests,
+    chat_tokenizer,
+    ending_model,
+    sampled_harvest,
+    some_chats,
+    some_texts,
+    tiny_harvest,
+)
+from tests.helpers.processes import run, run_in_new_process
 from tests.helpers.tiny import tiny_model, tiny_tokenizer
 
 TEXTS = some_texts(25)
@@ -68,37 +76,64 @@ def test_two_processes_give_what_one_does(words, expected, tmp_path):
     assert_same_harvests(open_harvest(tmp_path), expected)
 
 
+JOBS = {"texts": lambda out: tiny_harvest(TEXTS, out), "chats": lambda out: sampled_harvest(out, shard_size=25000)}
+
+
 def harvest_and_die_at_each_sync():
+    for name, job in JOBS.items():
+        die_at_each_sync(job, os.path.join(os.environ["OUT"], name))
+
+
+def die_at_each_sync(job, folder):
     """Forks a harvest that is killed at its first sync, one that is killed at its second, and so on."""
     real = os.fsync
     for last in range(100):
         if not (child := os.fork()):
             left = iter(range(last))
             os.fsync = lambda file, left=left: real(file) if next(left, None) is not None else os.kill(os.getpid(), 9)
-            tiny_harvest(TEXTS, os.path.join(os.environ["OUT"], str(last)))
+            job(os.path.join(folder, str(last)))
             os._exit(0)
         if (status := os.waitpid(child, 0)[1]) != signal.SIGKILL:
-            sys.exit(status and 1)
+            assert status == 0
+            return
 
 
-def test_a_kill_at_each_write_loses_nothing(words, expected, tmp_path):
-    code = f"import {__name__} as tests; tests.harvest_and_die_at_each_sync()"
-    subprocess.run(
-        [sys.executable, "-c", code],
-        cwd=REPOSITORY,
-        env={**os.environ, "OUT": str(tmp_path), "OMP_NUM_THREADS": "1"},
-        check=True,
-    )
-    *killed, _ = sorted(tmp_path.iterdir(), key=lambda folder: int(folder.name))
-    assert len(killed) == len(expected.manifest["shard_starts"]) + 2
+@pytest.fixture(scope="module")
+def after_kills(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("killed")
+    run_in_new_process(harvest_and_die_at_each_sync, OUT=folder, OMP_NUM_THREADS=1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def chat_words(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat model")
+    ending_model().save_pretrained(folder)
+    chat_tokenizer().save_pretrained(folder)
+    datasets.Dataset.from_list(some_chats(6)).to_parquet(folder / "chats.parquet")
+    flags = "--column messages --keep label --max-new-tokens 12 --samples 3 --temperature 1.5 --seed 0 --no-compile"
+    return ["harvest", str(folder), str(folder / "chats.parquet"), *flags.split(), "--hidden-states", "2"]
+
+
+def test_the_command_samples_chats(chat_words, tmp_path, capsys):
+    assert main([*chat_words, "--shard-size", "25kB", "--out", str(tmp_path / "command")]) == 0
+    assert "Harvest(6 texts x 3 samples" in capsys.readouterr().out
+    assert_same_harvests(open_harvest(tmp_path / "command"), JOBS["chats"](tmp_path / "python"))
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_kill_at_each_write_loses_nothing(name, after_kills, chat_words, tmp_path):
+    expected = JOBS[name](tmp_path)
+    *killed, _ = sorted((after_kills / name).iterdir(), key=lambda folder: int(folder.name))
+    assert len(killed) == len(expected.manifest["shard_starts"]) + 2 >= 5
     for folder in killed:
         with pytest.raises((ValueError, FileNotFoundError), match=r"unfinished|no harvest"):
             open_harvest(folder)
         before = stamps(folder)
-        if folder.name == "3":
-            launch(*words, "--out", folder)
+        if (name, folder.name) == ("chats", "2"):
+            launch(*chat_words, "--out", folder)
         else:
-            tiny_harvest(TEXTS, folder)
+            JOBS[name](folder)
         assert_same_harvests(open_harvest(folder), expected)
         assert before.items() <= stamps(folder).items() and not list(folder.glob("*.partial"))
 
@@ -113,11 +148,14 @@ def files_of_at_most(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.parametrize("room", [100, 1300, 5000, 8600])
-def test_a_full_disk(room, expected, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "room"),
+    [("texts", 100), ("texts", 1300), ("texts", 5000), ("texts", 8600), ("chats", 100), ("chats", 13000)],
+)
+def test_a_full_disk(name, room, tmp_path):
     with pytest.raises(OSError, match=r"no room.*run the same harvest again"), files_of_at_most(room):
-        tiny_harvest(TEXTS, tmp_path)
-    assert_same_harvests(tiny_harvest(TEXTS, tmp_path), expected)
+        JOBS[name](tmp_path / "full")
+    assert_same_harvests(JOBS[name](tmp_path / "full"), JOBS[name](tmp_path / "whole"))
 
 
 def test_a_batch_that_fails_to_write_does_not_pass_for_empty_texts(expected, tmp_path, monkeypatch):
@@ -166,7 +204,7 @@ def test_a_shard_that_is_cut_while_open(tmp_path):
     [
         ('"texts": 25', '"texts": 28', "damaged"),
         ("}", "", "damaged"),
-        ('"format_version": 1', '"format_version": 2', "Upgrade"),
+        ('"format_version": 2', '"format_version": 3', "Upgrade"),
     ],
 )
 def test_a_changed_manifest(old, new, message, tmp_path):
@@ -208,7 +246,7 @@ def test_another_job_is_refused(change, message, tmp_path):
 
 def test_a_second_writer_is_refused(expected, tmp_path):
     def texts():
-        with pytest.raises(RuntimeError, match="Another harvest is writing"):
+        with pytest.raises(RuntimeError, match=r"Another harvest is writing.*delete .*\.harvest\.lock"):
             tiny_harvest(TEXTS, tmp_path)
         yield from TEXTS
 

@@ -1,17 +1,14 @@
 """Each row is what stock gives for that text alone."""
 
-import pickle
 
 import datasets
 import pytest
 import torch
 import transformers
-from torch.utils.data import DataLoader
 
-from hf_capture import CaptureMixin, CaptureModel, Select, open_harvest
+from hf_capture import CaptureMixin, CaptureModel, Select
 from hf_capture.harvesting.planning import batches
 from tests.helpers.harvests import assert_close, assert_same_harvests, ids_of, some_texts, tiny_harvest
-from tests.helpers.processes import REPOSITORY
 from tests.helpers.reference import EVERYTHING, CountingBackend
 from tests.helpers.tiny import DECODER, SHARED, tiny_model
 
@@ -196,7 +193,7 @@ def test_every_kind_of_input(tmp_path):
         (TEXTS, {"output_hidden_states": False}, "Nothing is selected"),
         (TEXTS, {"output_hidden_states": 9}, "0 to 3"),
         (TEXTS, {"output_hidden_states": Select(tokens="generated")}, "selects nothing"),
-        (TEXTS, {"do_sample": True}, "no keyword 'do_sample'"),
+        (TEXTS, {"num_beams": 2}, "no keyword 'num_beams'"),
         (TEXTS, {"tokenizer": None}, "tokenizer="),
     ],
 )
@@ -213,48 +210,9 @@ def test_the_model_has_no_dropout_and_comes_back_as_it_was(tmp_path):
     assert not wrapped.training and isinstance(wrapped, CaptureMixin)
 
 
-@pytest.mark.parametrize("buffer_bytes", [1, 5000, 2**28])
-def test_token_batches_hold_every_token_once(buffer_bytes, tmp_path):
-    rows = tiny_harvest(TEXTS, tmp_path)
-
-    def drawn(seed):
-        made = list(rows.token_batches(16, seed=seed, with_origins=True, buffer_bytes=buffer_bytes))
-        assert all(len(batch[0]) == 16 for batch in made[:-1])
-        values, texts, positions = (torch.cat(column) for column in zip(*made, strict=True))
-        origins = list(zip(texts.tolist(), positions.tolist(), strict=True))
-        assert torch.equal(values, torch.stack([rows[text].hidden_states[2][position] for text, position in origins]))
-        return origins
-
-    in_order = [(index, position) for index, text in enumerate(TEXTS) for position in range(len(text.split()))]
-    assert sorted(drawn(1)) == drawn(None) == in_order != drawn(1) == drawn(1) != drawn(2)
-
-
-def test_reading(tmp_path):
-    rows = tiny_harvest(TEXTS, tmp_path, output_hidden_states=[1, 2])
-    rows[0].hidden_states[1].zero_()
-    assert rows[0].hidden_states[1].any()
-    assert_same_harvests(pickle.loads(pickle.dumps(rows)), rows)
-    assert_same_harvests(list(DataLoader(rows, batch_size=None, num_workers=1)), rows)
-    with pytest.raises(IndexError, match="0 to 12"):
-        rows[13]
-    with pytest.raises(ValueError, match="'hidden_states/1', 'hidden_states/2'"):
-        rows.token_batches(4)
-    assert all(path.stat().st_size < 9000 + 1000 for path in tmp_path.glob("shard*"))
-
-
 def test_batches_keep_to_the_budget():
     lengths = dict(enumerate(torch.randint(0, 300, (500,)).tolist()))
     made = list(batches(lengths, 256, lambda length: 0, 0, may_pad=True))
     assert sorted(index for batch in made for index in batch) == [index for index in lengths if lengths[index]]
     assert all(len(batch) * max(map(lengths.get, batch)) <= 256 or len(batch) == 1 for batch in made)
     assert sum(len(batch) * lengths[batch[0]] for batch in made) < 1.02 * sum(lengths.values())
-
-
-def test_format_version_1_opens():
-    rows = open_harvest(REPOSITORY / "tests" / "fixtures" / "harvest_v1")
-    assert [row.token_ids.tolist() for row in rows] == [[5, 6, 7], [], [8, 9, 10, 11], [12]]
-    assert (rows.empty, rows.too_long, rows.manifest["format_version"]) == ([1], [2], 1)
-    assert rows[2].attentions[1].shape == (2, 4, 4) and rows[2].heads("attentions", 1) == (3, 0)
-    assert rows[2].positions("captured", "model.layers.0.mlp").tolist() == [1, 3]
-    assert rows[2].captured["keys"][0].dtype == torch.bfloat16
-    assert_close(rows[2].hidden_states[2][3, :3], torch.tensor([-2.549, 3.35266, 2.16993]))

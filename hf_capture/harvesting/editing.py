@@ -1,0 +1,53 @@
+"""A harvest's edits, which hold for every text however the texts are batched."""
+
+import copy
+import re
+from typing import Any
+
+from torch import Tensor
+
+from .selection import Part, tokens_in_part
+
+
+class Edits:
+    def __init__(self, edits: Any) -> None:
+        self._edits = list(edits) if isinstance(edits, list | tuple) else [] if edits is None else [edits]
+        places = [getattr(edit, name, None) for edit in self._edits for name in ("tokens", "keys")]
+        if any(isinstance(place, Tensor) for place in places):
+            raise TypeError("A tensor of tokens belongs to one batch. In a harvest, edit by words, numbers or a slice.")
+        numbers = [number for place in places for number in _numbers_in(place)]
+        # A number is a padded column, which is a text's own position only where nothing is padded.
+        self.count_columns = bool(numbers)
+        self.reach = max((abs(number) + 1 for number in numbers), default=0)
+        self.fit_parts = all(
+            isinstance(getattr(edit, "tokens", None), str) and getattr(edit, "keys", None) is None
+            for edit in self._edits
+        )
+
+    def keywords(self, part: Part) -> dict[str, Any]:
+        edits = []
+        for edit in self._edits:
+            if part == "whole" or (tokens := tokens_in_part(edit.tokens, part)) == edit.tokens:
+                edits.append(edit)
+            elif tokens is not None:
+                edits.append(copy.copy(edit))
+                edits[-1].tokens = tokens
+        return {"edits": edits} if edits else {}
+
+    def described(self) -> list[str]:
+        """A function's address differs in every process."""
+        return [re.sub(r" at 0x[0-9a-fA-F]+", "", repr(edit)) for edit in self._edits]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            f"edits/{index}/{name}": value
+            for index, edit in enumerate(self._edits)
+            for name, value in vars(edit).items()
+            if isinstance(value, Tensor) and not name.startswith("_")
+        }
+
+
+def _numbers_in(tokens: Any) -> list[int]:
+    if isinstance(tokens, slice):
+        return [tokens.start or 0, tokens.stop or 0]
+    return [one for one in (tokens if isinstance(tokens, list | tuple | range) else [tokens]) if isinstance(one, int)]

@@ -1,0 +1,147 @@
+"""Choosing each row's next token as Transformers would for that row alone, with chance that is the row's own."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, RepetitionPenaltyLogitsProcessor, StopStringCriteria
+
+# Giving one of these asks for sampling.
+WARPING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+SETTINGS = (
+    *WARPING,
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+    "min_new_tokens",
+    "min_length",
+    "eos_token_id",
+    "stop_strings",
+    "bad_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "sequence_bias",
+    "exponential_decay_length_penalty",
+    "renormalize_logits",
+)
+KEYWORDS = ("do_sample", "num_return_sequences", "seed", *SETTINGS)
+ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "pad_token_id": 0, "max_length": None}
+
+# These read neither the earlier tokens nor their number, so one of each serves a padded batch.
+_WARPERS = ("Temperature", "TopK", "TopP", "MinP", "TopH", "Typical", "Epsilon", "Eta")
+_BLIND = tuple(getattr(transformers, f"{name}LogitsWarper") for name in _WARPERS)
+# The settings of a checkpoint that do not bear on which token comes next.
+_NOT_CHOOSING = (
+    "bos_token_id",
+    "decoder_start_token_id",
+    "use_cache",
+    "cache_implementation",
+    "cache_config",
+    "compile_config",
+    "disable_compile",
+    "transformers_version",
+)
+_VALUES_AT_ONCE = 2**22
+
+
+class Sampling:
+    """The caller's keywords over the checkpoint's generation config. Making one needs no model."""
+
+    def __init__(self, new_tokens: int | None, keywords: dict[str, Any]) -> None:
+        given = {name: value for name, value in keywords.items() if value is not None}
+        self.new_tokens, self.samples = new_tokens or 0, given.get("num_return_sequences", 1)
+        self.settings = {name: given[name] for name in SETTINGS if name in given}
+        if isinstance(bias := self.settings.get("sequence_bias"), dict):
+            # Its other form, which the manifest can hold.
+            self.settings["sequence_bias"] = [[list(ids), value] for ids, value in bias.items()]
+        asking = [name for name in WARPING if name in given] + ["num_return_sequences"] * (self.samples != 1)
+        self.is_random, self.seed = bool(given.get("do_sample", asking)), given.get("seed", 0)
+        if isinstance(self.seed, bool) or not isinstance(self.seed, int):
+            raise TypeError(f"seed takes an integer, not {self.seed!r}.")
+        if asking and not self.is_random:
+            raise ValueError(f"{asking[0]} is for sampling, and do_sample is False. Drop one of them.")
+        if not new_tokens and (needless := [*asking, *self.settings, *["do_sample"] * self.is_random]):
+            raise ValueError(f"{needless[0]} is for generating. Give max_new_tokens (--max-new-tokens), or drop it.")
+
+    def described(self) -> dict[str, Any]:
+        drawing = {"do_sample": True, "num_return_sequences": self.samples, "seed": self.seed}
+        return self.settings | (drawing if self.is_random else {})
+
+
+class Rules:
+    """What `generate` would set up for one model. Its own loop is then told to apply none of it."""
+
+    def __init__(self, model: Any, sampling: Sampling, tokenizer: Any) -> None:
+        self._model, self.sampling = model, sampling
+        # Any prompt will do, but `generate` warns of one that is too short for `min_length`.
+        shortest = sampling.settings.get("min_length", model.generation_config.min_length)
+        processors, config = self._as_for([0] * (shortest or 1))
+        ends = config.eos_token_id
+        self.ends = set() if ends is None else set(torch.as_tensor(ends).flatten().tolist())
+        strings = sampling.settings.get("stop_strings", model.generation_config.stop_strings)
+        self.stop_strings = StopStringCriteria(tokenizer, strings) if strings else None
+        # A row is padded with its own first token, so a repetition penalty sees no new one.
+        shared = [
+            RepetitionPenaltyLogitsProcessor(one.penalty) if type(one) is RepetitionPenaltyLogitsProcessor else one
+            for one in processors
+            if type(one) in (*_BLIND, RepetitionPenaltyLogitsProcessor)
+        ]
+        self.shared = LogitsProcessorList(shared) if len(shared) == len(processors) else None
+        known = vars(GenerationConfig())
+        choosing = [name for name in model.generation_config.to_diff_dict() if name in known and name[0] != "_"]
+        self.switched_off = {name: None for name in choosing if name not in _NOT_CHOOSING}
+        self.switched_off |= ONE_SEQUENCE | {"do_sample": False, "return_dict_in_generate": True}
+
+    def processors_for(self, prompt: list[int]) -> LogitsProcessorList:
+        return self._as_for(prompt)[0]
+
+    def _as_for(self, prompt: list[int]) -> tuple[LogitsProcessorList, Any]:
+        """`generate` hands a custom loop all that it has set up. This loop runs nothing."""
+        handed: list[tuple[LogitsProcessorList, Any]] = []
+
+        def loop(model: Any, input_ids: Tensor, logits_processor: Any, generation_config: Any, **_: Any) -> Tensor:
+            handed.append((logits_processor, generation_config))
+            return input_ids
+
+        ids, sampling = torch.tensor([prompt], device=self._model.device), self.sampling
+        options = sampling.settings | ONE_SEQUENCE | {"do_sample": sampling.is_random, "stop_strings": None}
+        options |= {"max_new_tokens": sampling.new_tokens, "custom_generate": loop, "disable_compile": True}
+        self._model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+        if not handed:
+            raise ValueError(f"{type(self._model).__name__} decodes in a way of its own. Drop max_new_tokens.")
+        return handed[0]
+
+
+def drawn(scores: Tensor, names: Sequence[tuple[int, ...]]) -> Tensor:
+    """A token for each row, from the softmax of its scores. Its name alone settles the chance.
+
+    The best of the scores plus Gumbel noise has that distribution, and rounding changes it only in a near tie between
+    two. A draw along the cumulative sum would move with the rounding of every token before it.
+    """
+    digests = (hashlib.blake2b(repr(name).encode(), digest_size=8).digest() for name in names)
+    keys = torch.tensor([int.from_bytes(one, "little", signed=True) for one in digests], device=scores.device)
+    rows_at_once = max(1, _VALUES_AT_ONCE // scores.shape[1])
+    return torch.cat(list(map(_drawn, scores.split(rows_at_once), keys.split(rows_at_once))))
+
+
+def _drawn(scores: Tensor, keys: Tensor) -> Tensor:
+    rows, tokens = (scores != -torch.inf).nonzero(as_tuple=True)
+    noisy = torch.full_like(scores, -torch.inf)
+    noisy[rows, tokens] = scores[rows, tokens] - (-torch.log1p(-_uniform(keys[rows], tokens))).log()
+    best, chosen = noisy.max(1)
+    if not best.isfinite().all():
+        raise ValueError(
+            "No token can be drawn, because the scores are not finite. Check the edits and the sampling settings, "
+            "or run a float16 model in bfloat16."
+        )
+    return chosen
+
+
+def _uniform(keys: Tensor, counters: Tensor) -> Tensor:
+    """SplitMix64, which is the same on every device. torch has only signed integers, and shifts their sign in."""
+    bits = keys + (counters + 1) * (0x9E3779B97F4A7C15 - 2**64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * (factor - 2**64)
+    return ((((bits >> 11) & (2**53 - 1)).float() + 0.5) * 2.0**-53).clamp(max=1 - 2.0**-24)
