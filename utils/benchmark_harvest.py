@@ -1,6 +1,7 @@
-"""Time `harvest` beside the usual stock loop, and compare its peak memory at ten times the data.
+"""Time `harvest` beside the usual stock loops, and compare its peak memory at ten times the data.
 
-Each run has a process of its own, and the two contenders take turns.
+One workload reads texts, and the other samples answers to chats. Each run has a process of its own, and the contenders
+take turns.
 """
 
 import argparse
@@ -11,10 +12,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -24,6 +25,31 @@ from utils.benchmark_workloads import CHECKPOINT, TEXT
 
 LAYER, STOCK_BATCH = 15, 16
 OURS, STOCK, SORTED = "hf_capture", "stock, in file order", "stock, sorted by length"
+SAMPLES, SAMPLING = 5, {"max_new_tokens": 64, "do_sample": True, "temperature": 0.8}
+QUESTIONS = (
+    "What is {}? Answer in one sentence.",
+    "Say one word that goes with {}.",
+    "Is {} bigger than a house? Answer yes or no.",
+    "Tell me about {}.",
+)
+TOPICS = (
+    "a lighthouse",
+    "the Moon",
+    "a violin",
+    "the Nile",
+    "a beehive",
+    "a glacier",
+    "an oak",
+    "a bicycle",
+    "a whale",
+)
+
+
+class Sampled(NamedTuple):
+    speed: float  # new tokens a second
+    peak: float  # MiB
+    first_call: float  # seconds for a few answers, before the timing
+    lengths: list[int]
 
 
 def mixed_texts(count: int) -> list[str]:
@@ -76,21 +102,82 @@ def timed_run(contender: str, count: int, layer: int = LAYER) -> tuple[float, fl
     return tokens / seconds, peak, [states[index][-1].tolist() for index in range(min(count, STOCK_BATCH))]
 
 
-def in_new_process(*args: Any) -> tuple[float, float, list[list[float]]]:
-    print(*args[:2], file=sys.stderr)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
-        return worker.submit(timed_run, *args).result()
+def mixed_chats(count: int) -> list[list[dict[str, str]]]:
+    draw = random.Random(0)
+    return [[{"role": "user", "content": draw.choice(QUESTIONS).format(draw.choice(TOPICS))}] for _ in range(count)]
 
 
-def main() -> None:
+def stock_answers(model: Any, tokenizer: Any, chats: list[Any]) -> list[int]:
+    """The usual loop, which keeps each answer's states and log-probabilities in memory. It gives their lengths."""
     import torch
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=positive, default=64)
-    parser.add_argument("--rounds", type=positive, default=3)
-    args = parser.parse_args()
+    rows, kept, lengths = [chat for chat in chats for _ in range(SAMPLES)], [], []
+    for start in range(0, len(rows), STOCK_BATCH):
+        inputs = tokenizer.apply_chat_template(
+            rows[start : start + STOCK_BATCH], add_generation_prompt=True, padding=True, return_tensors="pt"
+        )
+        out = model.generate(
+            **inputs, **SAMPLING, return_dict_in_generate=True, output_hidden_states=True, output_logits=True
+        )
+        states = torch.cat([step[LAYER] for step in out.hidden_states], 1)
+        kept.append((states, model.compute_transition_scores(out.sequences, out.logits, normalize_logits=True)))
+        for answer in out.sequences[:, inputs["input_ids"].shape[1] :].tolist():
+            lengths.append([*answer[:-1], tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1)
+    return lengths
+
+
+def sampled_run(contender: str, count: int, compiles: bool) -> Sampled:
+    """Some of our rows are then checked against a plain forward pass over their tokens."""
+    import torch
+    import transformers
+
+    from hf_capture import CaptureModel, harvest
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(CHECKPOINT, padding_side="left")
+    job: dict[str, Any] = SAMPLING | {"num_return_sequences": SAMPLES, "output_hidden_states": LAYER}
+    job |= {"tokenizer": tokenizer, "progress": False, "disable_compile": not compiles}
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        start = time.perf_counter()
+        if contender == OURS:
+            harvest(CaptureModel.wrap(model), mixed_chats(2), f"{folder}/first", **job)
+        else:
+            stock_answers(model, tokenizer, mixed_chats(2))
+        first_call = time.perf_counter() - start
+        with sampling_memory() as resident:
+            start = time.perf_counter()
+            if contender == OURS:
+                rows = harvest(model, mixed_chats(count), f"{folder}/timed", **job)
+            else:
+                lengths = stock_answers(model, tokenizer, mixed_chats(count))
+            seconds, peak = time.perf_counter() - start, max(resident)
+        if contender == OURS:
+            lengths = [len(row.sequence) - row.prompt_length for row in rows]
+            CaptureModel.unwrap(model).set_attn_implementation("eager")
+            for row in rows[:: 1 + len(rows) // 4]:
+                out = model(row.sequence[None, :-1], output_hidden_states=True)
+                logprobs = out.logits[0].log_softmax(1).gather(1, row.sequence[1:, None])[:, 0]
+                expected = out.hidden_states[LAYER][0], logprobs
+                torch.testing.assert_close((row.hidden_states[LAYER], row.logprobs), expected, rtol=1e-3, atol=1e-3)
+    return Sampled(sum(lengths) / seconds, peak, first_call, lengths)
+
+
+def in_new_process(run: Callable[..., Any], *args: Any) -> Any:
+    print(*args[:2], file=sys.stderr)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        return worker.submit(run, *args).result()
+
+
+def compare_reading(args: argparse.Namespace) -> None:
+    import torch
+
     print(f"{CHECKPOINT}, float32, hidden state {LAYER}, {args.texts} texts; {hardware('cpu')}", flush=True)
-    rounds = [{name: in_new_process(name, args.texts) for name in (OURS, STOCK, SORTED)} for _ in range(args.rounds)]
+    rounds = [
+        {name: in_new_process(timed_run, name, args.texts) for name in (OURS, STOCK, SORTED)}
+        for _ in range(args.rounds)
+    ]
     for runs in rounds:
         for run in runs.values():
             torch.testing.assert_close(torch.tensor(run[2]), torch.tensor(runs[STOCK][2]), rtol=1e-3, atol=1e-3)
@@ -99,9 +186,39 @@ def main() -> None:
     for name, speed in speeds.items():
         peak = statistics.median(runs[name][1] for runs in rounds)
         print(f"| {name} | {speed:,.0f} | {speed / speeds[STOCK]:.2f} | {peak:,.0f} |", flush=True)
-    speed, peak, _ = in_new_process(OURS, 10 * args.texts)
+    speed, peak, _ = in_new_process(timed_run, OURS, 10 * args.texts)
     print(f"| {OURS}, ten times the texts | {speed:,.0f} | {speed / speeds[STOCK]:.2f} | {peak:,.0f} |")
-    print("\nThe states agree.")
+    print("\nThe states agree.\n")
+
+
+def compare_sampling(args: argparse.Namespace) -> None:
+    title = f"{args.chats} chats, {SAMPLES} samples of up to {SAMPLING['max_new_tokens']} tokens"
+    print(f"{CHECKPOINT}, float32, hidden state {LAYER}, {title}; {hardware('cpu')}", flush=True)
+    runs: dict[str, list[Sampled]] = {OURS: [], STOCK: []}
+    for name in [OURS, STOCK] * args.rounds:
+        runs[name].append(in_new_process(sampled_run, name, args.chats, not args.no_compile))
+    runs[f"{OURS}, ten times the chats"] = [in_new_process(sampled_run, OURS, 10 * args.chats, not args.no_compile)]
+    stock = statistics.median(run.speed for run in runs[STOCK])
+    heads = "new tokens/s, median | times stock | peak memory, MiB | first call, s | quartiles of an answer's length"
+    print(f"\n| | {heads} |\n" + "| --- " * 6 + "|")
+    for name, made in runs.items():
+        speed, peak, first_call = map(statistics.median, zip(*(run[:3] for run in made), strict=True))
+        quartiles = ", ".join(f"{length:.0f}" for length in statistics.quantiles(made[0].lengths))
+        print(f"| {name} | {speed:,.0f} | {speed / stock:.2f} | {peak:,.0f} | {first_call:.1f} | {quartiles} |")
+    print("\nThe states and the log-probabilities agree with stock's.")
+
+
+def main() -> None:
+    workloads = {"texts": compare_reading, "sampled": compare_sampling}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(workloads))
+    parser.add_argument("--texts", type=positive, default=64)
+    parser.add_argument("--chats", type=positive, default=32)
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--no-compile", action="store_true", help="sample uncompiled")
+    args = parser.parse_args()
+    for name in args.workloads:
+        workloads[name](args)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import dataclasses
 from argparse import Namespace
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -50,7 +51,8 @@ def harvest(args: Namespace) -> int:
         is_own = processes.device is not None and args.device in (None, processes.device.type)
         device = str(processes.device) if is_own else args.device
         model = processes.each(lambda: load_model(args.model, args.dtype, device, args.revision))
-    options = reading | passed_on | sampling | {"revision": args.revision or "main", "disable_compile": args.no_compile}
+    options: dict[str, Any] = reading | passed_on | sampling
+    options |= {"revision": args.revision or "main", "disable_compile": args.no_compile}
     result = run_harvest(model, args.input, args.out, **options, capture=selection, edits=edits)
     if processes.is_main:
         print(printable(repr(result)))

@@ -81,6 +81,7 @@ class Generating:
         share, fewest = _CPU_SHRINKING if self.model.device.type == "cpu" else _OTHER_SHRINKING
         while going := [(row, one) for row, group in enumerate(groups) for one in group if not one.is_done]:
             rows, groups = torch.tensor([row for row, _ in going], device=mask.device), [[one] for _, one in going]
+            cache: Any
             [(name, cache)] = [(name, value) for name, value in out.items() if isinstance(value, Cache)]
             cache.reorder_cache(rows)
             # The samples of one prompt part ways at their first token.

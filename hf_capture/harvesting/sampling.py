@@ -88,10 +88,10 @@ class Rules:
             for one in processors
             if type(one) in (*_BLIND, RepetitionPenaltyLogitsProcessor)
         ]
-        self.shared = LogitsProcessorList(shared) if len(shared) == len(processors) else None
+        self.shared: Any = LogitsProcessorList(shared) if len(shared) == len(processors) else None
         known = vars(GenerationConfig())
         choosing = [name for name in model.generation_config.to_diff_dict() if name in known and name[0] != "_"]
-        self.switched_off = {name: None for name in choosing if name not in _NOT_CHOOSING}
+        self.switched_off: dict[str, Any] = {name: None for name in choosing if name not in _NOT_CHOOSING}
         self.switched_off |= ONE_SEQUENCE | {"do_sample": False, "return_dict_in_generate": True}
 
     def processors_for(self, prompt: list[int]) -> LogitsProcessorList:

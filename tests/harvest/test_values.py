@@ -1,6 +1,5 @@
 """Each row is what stock gives for that text alone."""
 
-
 import datasets
 import pytest
 import torch

@@ -59,5 +59,5 @@ def test_activation_patching(lines_of, tmp_path):
 
 
 def test_linear_probe(lines_of):
-    [accuracy] = lines_of("examples/linear_probe.py")
-    assert int(accuracy.split()[-1].rstrip("%")) >= 85
+    read, sampled = (int(line.split()[-1].rstrip("%")) for line in lines_of("examples/linear_probe.py"))
+    assert read >= 85 and sampled >= 85
