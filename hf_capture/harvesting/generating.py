@@ -19,7 +19,7 @@ from .selection import Part, Selection
 
 # A batch is made smaller when this share of its rows is left, if it has more than this many. A CPU's step costs in
 # proportion to its rows, and a GPU's hardly does until they are many.
-_CPU_SHRINKING, _OTHER_SHRINKING = (0.7, 4), (0.5, 32)
+_CPU_SHRINKING, _OTHER_SHRINKING = (0.75, 4), (0.5, 32)
 
 
 class Way(NamedTuple):

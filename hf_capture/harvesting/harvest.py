@@ -6,11 +6,9 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import cache
-from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
@@ -29,7 +27,6 @@ from .passes import Passes, require_fit
 from .planning import shard_starts, size_in_bytes
 from .processes import Processes
 from .reading import Harvest, open_harvest
-from .records import Record, is_ids
 from .revisions import commits_of, tokenizer_of
 from .sampling import KEYWORDS, Sampling
 from .selection import POOLS, Cut, Selection
@@ -38,8 +35,6 @@ from .tokenizing import EMPTY, TOO_LONG, Tokenizing
 
 TOO_LONG_POLICIES = ("truncate", "skip", "error")
 _COMPILE_KEYWORDS = ("compile_config", "disable_compile")
-# A CPU is fastest while a batch's activations stay in its cache. A step of decoding reads one token of each row.
-CPU_BATCH_TOKENS, CPU_GENERATING_TOKENS, OTHER_BATCH_TOKENS = 1024, 8192, 16384
 
 
 def harvest(
@@ -124,16 +119,11 @@ def harvest(
     with explaining_a_full_disk(folder), Processes(on_cpu=on_cpu) as processes, ExitStack() as stack:
         source = processes.each(lambda: Source(texts, **reading, max_inputs=max_inputs))
         ready = processes.each(lambda: stack.enter_context(_ready_to_capture(_loaded(model, revision, processes))))
-        processes.on_main(lambda: claim(folder, stack))
-        processes.watch(folder)
 
-        def prepare() -> _Prepared:
-            _require_shared(folder, folder.is_dir())
+        def set_up() -> tuple[Passes, Tokenizing, dict[str, Any]]:
             require_fit(ready, sampling.new_tokens)
-            commits, records = commits_of(ready, revision), processes.watching(source, every=64)
-            first = list(islice(records, 1))
-            words = tokenizer
-            if words is None and (skip_bos or "stop_strings" in sampling.settings or not _are_ids(first)):
+            commits, words = commits_of(ready, revision), tokenizer
+            if words is None and (skip_bos or "stop_strings" in sampling.settings or not source.begins_with_ids()):
                 words = tokenizer_of(ready, commits)
             cut = Cut(turns, _bos_of(words) if skip_bos else None, pool)
             selection = Selection(ready, keywords, cut, generating=bool(max_new_tokens))
@@ -142,37 +132,33 @@ def harvest(
             limit = max_length if pack else longest
             template = Template(words, chat_template_kwargs, generating=bool(max_new_tokens))
             tokenizing = Tokenizing(words, template, passes.vocabulary, limit, too_long, add_special_tokens, turns)
-            corpus = Corpus(chain(first, records), tokenizing, pack, stack.enter_context(_spool(folder)))
-            described = describe_model(ready, commits[0] if len(commits) == 1 else None)
-            asked = _manifest(ready, described, passes, corpus, tokenizing, source, pack, size)
-            return _Prepared(passes, corpus, tokenizing, asked)
+            return passes, tokenizing, describe_model(ready, commits[0] if len(commits) == 1 else None)
 
-        own = processes.each(prepare)
-        manifest = _agreed(folder, own, processes)
-        for notice in notices_of(manifest, own.asked, own.tokenizing) if processes.is_main else ():
+        def read() -> Corpus:
+            _require_shared(folder, folder.is_dir())
+            spool = stack.enter_context(tempfile.TemporaryFile(dir=folder, prefix=".", suffix=".partial"))
+            return Corpus(processes.watching(source, every=64), tokenizing, pack, spool)
+
+        passes, tokenizing, described = processes.each(set_up)
+        processes.on_main(lambda: claim(folder, stack))
+        processes.watch(folder)
+        corpus = processes.each(read)
+        asked = processes.each(lambda: _manifest(ready, described, passes, corpus, tokenizing, source, pack, size))
+        manifest = _agreed(folder, asked, corpus, passes, processes)
+        for notice in notices_of(manifest, asked, tokenizing) if processes.is_main else ():
             warnings.warn(notice, stacklevel=2)
-        on_a_cpu = CPU_GENERATING_TOKENS if max_new_tokens else CPU_BATCH_TOKENS
-        budget = batch_tokens or (on_a_cpu if ready.device.type == "cpu" else OTHER_BATCH_TOKENS)
-        Job(folder, manifest, own.corpus, own.passes, processes, budget, progress).run()
+        Job(folder, manifest, corpus, passes, processes, batch_tokens or passes.batch_tokens, progress).run()
     return open_harvest(folder, verify=False)
 
 
-@dataclass
-class _Prepared:
-    passes: Passes
-    corpus: Corpus
-    tokenizing: Tokenizing
-    asked: Manifest
-
-
-def _agreed(folder: Path, own: _Prepared, processes: Processes) -> Manifest:
+def _agreed(folder: Path, asked: Manifest, corpus: Corpus, passes: Passes, processes: Processes) -> Manifest:
     """The folder's manifest, once every process has found it to describe its own job."""
-    tolerance = own.passes.tolerance
-    processes.on_main(lambda: begin(folder, own.asked, tolerance))
+    tolerance = passes.tolerance
+    processes.on_main(lambda: begin(folder, asked, tolerance))
     processes.together(lambda: _require_shared(folder, (folder / NAME).exists()))
-    manifest = processes.each(lambda: require_same_job(folder, own.asked, tolerance))
+    manifest = processes.each(lambda: require_same_job(folder, asked, tolerance))
     if manifest.version == 1:
-        processes.together(lambda: require_same_rows(folder, manifest, own.corpus, own.passes))
+        processes.together(lambda: require_same_rows(folder, manifest, corpus, passes))
     return manifest
 
 
@@ -200,19 +186,11 @@ def _ready_to_capture(model: Any) -> Iterator[Any]:
             CaptureModel.unwrap(model)
 
 
-def _are_ids(records: list[Record]) -> bool:
-    return bool(records) and is_ids(records[0].content)
-
-
 def _bos_of(tokenizer: Any) -> int:
     for token in (tokenizer.bos_token_id, tokenizer.cls_token_id):
         if token is not None:
             return token
     raise ValueError("This tokenizer has no BOS token. Drop skip_bos (--skip-bos), or select tokens=slice(1, None).")
-
-
-def _spool(folder: Path) -> IO[bytes]:
-    return tempfile.TemporaryFile(dir=folder, prefix=".", suffix=".partial")
 
 
 def _manifest(

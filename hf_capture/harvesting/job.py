@@ -83,7 +83,10 @@ class Job:
     def _make(self, shards: Sequence[int]) -> None:
         corpus, passes, count = self.corpus, self.passes, self.processes.count
         total, samples = sum(sum(self._lengths(shard).values()) for shard in shards), self.manifest.samples
-        budget, bytes_for = self.batch_tokens if passes.may_batch else 1, partial(passes.most_bytes, in_a_pass=True)
+        budget, bytes_for = (
+            self.batch_tokens if passes.may_batch else 1,
+            cache(partial(passes.most_bytes, in_a_pass=True)),
+        )
         title = "Harvesting" if count == 1 else f"Harvesting, first of {count} processes"
         is_hidden = not (self.shows_progress and self.processes.is_main)
         waiting: deque[Future[None]] = deque()

@@ -87,7 +87,7 @@ def problem(path: Path, line: int, what: str) -> ValueError:
 def lines_of(path: Path, encoding: str | None) -> Lines:
     number, remedy = 0, "Save it as UTF-8 text, or give its --encoding, such as cp1252."
     with opened(path) as file:
-        encoding = encoding or _encoding_of(file.peek(4096)[:4096])
+        encoding = encoding or _encoding_of(path, file.peek(4096)[:4096])
         text = io.TextIOWrapper(file, encoding, "surrogateescape")
         try:
             for number, line in enumerate(iter(partial(text.readline, MOST_LINE_CHARACTERS), ""), 1):
@@ -103,6 +103,11 @@ def lines_of(path: Path, encoding: str | None) -> Lines:
             raise problem(path, number + 1, f"from here or soon after, this is not {encoding}. {remedy}") from None
 
 
-def _encoding_of(start: bytes) -> str:
-    found = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
-    return (found or "utf-8").lower()
+def _encoding_of(path: Path, start: bytes) -> str:
+    found = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"] or "utf-8"
+    # UTF-8 with a stray NUL would read as nonsense, with no error.
+    if found.lower().endswith(("-le", "-be")) and start.count(0) <= len(start) / 8:
+        raise problem(
+            path, 1, f"this is either {found} or text with a NUL in it. Give its --encoding, or remove the NUL."
+        )
+    return found.lower()

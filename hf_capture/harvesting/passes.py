@@ -22,6 +22,10 @@ from .tokenizing import Tokens
 _NO_LIMIT = 10**9
 FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-3, 5e-2
 _CPU_LOGITS, _OTHER_LOGITS = 2**25, 2**28
+# A CPU's pass is fastest while its activations stay in the processor's cache. A step of decoding reads one token of
+# each row, so it wants as many rows as there is room for their keys and values.
+_CPU_BATCH_TOKENS, _MOST_BATCH_TOKENS, _CPU_CACHE_BYTES = 1024, 16384, 2**30
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads")
 _TRIAL_ANSWER = [11, 6, 17, 8]
 
 
@@ -37,10 +41,10 @@ class Passes:
         self._takes_logits_to_keep = "logits_to_keep" in model._capture_parameters
         if self.has_encoder and self.cut.leaves_tokens_out:
             raise ValueError("turns and skip_bos select a decoder's tokens, and here an encoder reads the text.")
-        self.vocabulary: int | None = getattr(model.get_input_embeddings(), "num_embeddings", None)
+        self.vocabulary: int | None = setting(config, "vocab_size")
         self._generating = None
         if self.new_tokens:
-            rules, width = Rules(model, sampling, tokenizer), self.vocabulary or config.vocab_size
+            rules, width = Rules(model, sampling, tokenizer), self.vocabulary or 1
             flags = self.has_encoder, self._takes_logits_to_keep
             self._generating = Generating(model, rules, selection, edits, compiling, width, *flags)
         self._stops_early, self._way = False, Way()
@@ -55,20 +59,39 @@ class Passes:
             self._stops_early = self._allows(lambda: self._agrees([short], FLOAT32_TOLERANCE))
         # `reduce` would see the padded keys, and LongRoPE picks its frequencies by a batch's longest row.
         is_padding_seen = selection.reduces_attention or "longrope" in str(getattr(config, "rope_parameters", ""))
-        self.may_pad = not is_padding_seen and not edits.count_columns and self._agrees([long, short], self.tolerance)
+        could_pad = not is_padding_seen and not edits.count_columns
+        has_ways = bool(self.new_tokens) and not self.has_encoder and not is_padding_seen
+
+        def allows(batch: list[list[int]], in_parts: bool, *, in_chunks: bool) -> bool:
+            way = Way(in_parts, 5 * len(batch) * width if in_chunks else None)
+            return self._allows(lambda: self._agrees(batch, self.tolerance, way))
+
+        # Most models take every shortcut, which one trial shows.
+        takes_all = has_ways and could_pad and allows([long, short], edits.fit_parts, in_chunks=True)
+        self.may_pad = takes_all or (could_pad and self._agrees([long, short], self.tolerance))
         self.may_batch = self.may_pad or self._agrees([short[::-1], short], self.tolerance)
-        batch = [long if self.may_pad else short[::-1]] * self.may_batch + [short]
-        if self.new_tokens and not self.has_encoder and not is_padding_seen:
-            in_parts = edits.fit_parts and self._allows(lambda: self._agrees(batch, self.tolerance, Way(True)))
-            in_chunks = self._allows(lambda: self._agrees(batch, self.tolerance, Way(in_parts, 5 * len(batch) * width)))
+        if has_ways:
+            batch = [long if self.may_pad else short[::-1]] * self.may_batch + [short]
+            in_parts = edits.fit_parts and (takes_all or allows(batch, True, in_chunks=False))
             most_logits = _CPU_LOGITS if model.device.type == "cpu" else _OTHER_LOGITS
-            self._way = Way(in_parts, most_logits if in_chunks else None)
+            self._way = Way(in_parts, most_logits if takes_all or allows(batch, in_parts, in_chunks=True) else None)
 
     @property
     def tolerance(self) -> float:
         """Of a tensor's norm: what rounding may explain."""
         dtypes = [self._model.dtype, *(entry.tensor.dtype for entry in self.trial.entries)]
         return FLOAT32_TOLERANCE if all(dtype.itemsize >= 4 for dtype in dtypes) else _NARROW_TOLERANCE
+
+    @property
+    def batch_tokens(self) -> int:
+        """The default."""
+        if self._model.device.type != "cpu":
+            return _MOST_BATCH_TOKENS
+        config = self._model.config.get_text_config()
+        layers, width, heads = (setting(config, name) or 1 for name in _SIZES)
+        cached = 2 * layers * width * (setting(config, "num_key_value_heads") or heads) // heads
+        fitting = _CPU_CACHE_BYTES // max(1, cached * self._model.dtype.itemsize)
+        return max(_CPU_BATCH_TOKENS, min(_MOST_BATCH_TOKENS, fitting) if self.new_tokens else 0)
 
     def longest_text(self, tokenizer: Any, asked: int | None, name: str = "max_length") -> int | None:
         positions = setting(self._model.config.get_text_config(), "max_position_embeddings") or 0

@@ -1,7 +1,9 @@
 """Dividing the texts into shards, and a shard into batches. Neither depends on the number of processes."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from .corpus import Corpus
 
@@ -46,6 +48,17 @@ def batches(
     lengths: dict[int, int], budget: int, bytes_for: Callable[[int], int], new_tokens: int, *, may_pad: bool
 ) -> Iterator[list[int]]:
     """Longest first, so that a lack of memory shows at once. `budget` counts padding and new tokens too."""
+    planned = partial(_filled, lengths, bytes_for=bytes_for, new_tokens=new_tokens, may_pad=may_pad)
+    if new_tokens:
+        # A few rows left over would take as many steps as a full batch, so the least budget that adds no batch is used.
+        count = len(list(planned(budget)))
+        budget = bisect_left(range(budget), True, key=lambda less: len(list(planned(less))) <= count)
+    return planned(budget)
+
+
+def _filled(
+    lengths: dict[int, int], budget: int, *, bytes_for: Callable[[int], int], new_tokens: int, may_pad: bool
+) -> Iterator[list[int]]:
     batch: list[int] = []
     for index in sorted(filter(lengths.__getitem__, lengths), key=lambda index: -lengths[index]):
         if batch:

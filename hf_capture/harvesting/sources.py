@@ -11,7 +11,7 @@ from typing import Any
 
 from .files import FORMATS, arrow_rows, file_records, format_of
 from .opening import optional
-from .records import Columns, Record, record_of
+from .records import Columns, Record, is_ids, record_of
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # What lies beside the data in a folder.
@@ -38,6 +38,7 @@ class Source:
             raise TypeError(f"keep takes the names of columns, not {keep!r:.60}.")
         self.columns, self.blank_lines = Columns(column, tuple(dict.fromkeys(names))), 0
         self._most = max_inputs
+        self._looked_at: list[Record] = []
         self._records: Iterator[Record | None]
         if isinstance(texts, str | os.PathLike) and not _is_dataset(texts, split, subset):
             paths = _paths(Path(texts), format)
@@ -53,7 +54,11 @@ class Source:
         self._records = _object_records(texts, self.columns)
 
     def __iter__(self) -> Iterator[Record]:
-        return islice(self._filled(), self._most)
+        return islice(chain(self._looked_at, self._filled()), self._most)
+
+    def begins_with_ids(self) -> bool:
+        self._looked_at = self._looked_at or list(islice(self._filled(), 1))
+        return bool(self._looked_at) and is_ids(self._looked_at[0].content)
 
     def _filled(self) -> Iterator[Record]:
         for record in self._records:
@@ -72,6 +77,8 @@ def _is_dataset(name: str | os.PathLike[str], split: str | None, subset: str | N
     path = Path(name)
     if path.is_dir():
         return _is_saved(path) or split is not None or subset is not None
+    if split is not None or subset is not None:
+        return not path.exists() and not glob.has_magic(str(path))
     # A mistyped file's name is not sent to the Hub.
     could_be_file = path.exists() or path.parent.is_dir() or format_of(path) is not None
     return isinstance(name, str) and bool(_HUB_NAME.fullmatch(name)) and not could_be_file

@@ -1,6 +1,8 @@
 """A harvest's tokens in shuffled batches, through a buffer of a fixed size."""
 
+import copy
 import math
+import warnings
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -50,22 +52,36 @@ class TokenBatches(IterableDataset[Any]):
         # Ranks that took different numbers of steps would wait for each other for ever.
         self._count = min(math.ceil(math.ceil(total / world_size) / batch_size), self._stop - self._start)
         self._running: Iterator[Any] | None = None
+        self._taken = 0
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Any]:
-        """After `next`, a loop goes on from there. Otherwise each loop is the whole epoch again."""
+        """As with any iterator, a loop goes on from what was taken. Only an epoch run in one loop starts again."""
         if (worker := get_worker_info()) is not None:
             return self._batches(*(self._count * one // worker.num_workers for one in (worker.id, worker.id + 1)))
-        return self._running or self._batches(0, self._count)
+        return self._loop()
 
     def __next__(self) -> Any:
-        self._running = self._running or self._batches(0, self._count)
-        return next(self._running)
+        if self._taken == self._count:
+            raise StopIteration
+        # A copy runs, so that the buffer is in no cycle of references and is freed at once.
+        self._running = self._running or copy.copy(self)._batches(0, self._count)
+        batch = next(self._running)
+        self._taken += 1
+        return batch
+
+    def _loop(self) -> Iterator[Any]:
+        is_whole = not self._taken
+        if not is_whole and self._taken == self._count:
+            warnings.warn("These batches are used up. For another epoch, call token_batches again.", stacklevel=2)
+        while self._taken < self._count:
+            yield next(self)
+        self._running, self._taken = None, 0 if is_whole else self._count
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_running": None}
+        return vars(self) | {"_running": None, "_taken": 0}
 
     def _bound(self, batch: int) -> int:
         """Where a batch begins on the line. A rank that is a token short keeps one back for its last batch."""

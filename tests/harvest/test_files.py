@@ -79,6 +79,8 @@ def test_a_text_longer_than_the_csv_modules_limit(read):
         ("a.csv", "A title\n\nuser;kind\n\nann;Text\n", "line 3: either this or line 5"),
         ("a.csv", ",kind,body\nx,text,hello\n", "line 1: either this or line 2"),
         ("a.csv", "1,text,a\n2,image,b\n3,text,c\n", "line 1: this looks like data"),
+        ("a.txt", "caf\xe9 au lait\0\nsecond line here!\n", "line 1: .*NUL"),
+        ("a.txt", "cafe au lait!\0\nsecond line here\n", "line 1: .*NUL"),
         ("a.parquet", "text\na\n", "row 1: from here this is not parquet"),
         ("a.txt.gz", "text", "does not unpack"),
         ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "does not unpack"),

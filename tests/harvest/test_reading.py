@@ -1,7 +1,7 @@
 """Rows, slices, batches of tokens, and the formats of earlier releases."""
 
 import pickle
-import sys
+from itertools import islice
 
 import psutil
 import pytest
@@ -72,10 +72,11 @@ def test_a_loaders_workers_share_a_ranks_batches(tmp_path):
 def test_batches_are_an_iterator_too(tmp_path):
     batches = tiny_harvest(TEXTS, tmp_path).token_batches(8)
     whole = torch.cat(list(batches))
-    assert torch.equal(torch.cat([next(batches), *batches]), whole)
+    assert torch.equal(torch.cat([next(batches), *islice(batches, 2), *batches]), whole)
+    with pytest.warns(UserWarning, match="used up"):
+        assert not list(batches)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the maps of a Linux process")
 def test_reading_leaves_no_shard_mapped(tmp_path):
     """The pages of a map count as the process's memory, on top of the buffer."""
     batches = tiny_harvest(TEXTS, tmp_path).token_batches(8)
@@ -107,3 +108,19 @@ def test_format_version_1_opens():
     assert rows[2].positions("captured", "model.layers.0.mlp").tolist() == [1, 3]
     assert rows[2].captured["keys"][0].dtype == torch.bfloat16
     assert_close(rows[2].hidden_states[2][3, :3], torch.tensor([-2.549, 3.35266, 2.16993]))
+
+
+def test_format_version_2_opens():
+    """Never regenerate it: every later release must open it."""
+    rows = open_harvest(REPOSITORY / "tests" / "fixtures" / "harvest_v2")
+    assert (len(rows), rows.empty, rows.manifest["format_version"]) == (6, [2, 3], 2)
+    assert rows.kept == {"label": ["yes", "yes", None, None, [1, 2.5], [1, 2.5]]}
+    assert rows[5].sequence[: rows[5].prompt_length].tolist() == [1, 3, 10, 5, 4, 11, 12, 5, 3, 13, 5, 4]
+    assert rows[5].positions("hidden_states", 2).tolist() == [5, 6, 12, 13] and rows[5].attentions[1].shape == (
+        1,
+        1,
+        14,
+    )
+    assert rows[5].sequence[12:].tolist() == [53, 11, 29]
+    assert_close(rows[5].logprobs[-3:], torch.tensor([-3.55828, -2.02554, -4.19885]))
+    assert_close(rows[5].hidden_states[2][3, :3], torch.tensor([0.69406, -1.45535, -3.46448]))

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models
 
 from hf_capture import Ablate, Select, Steer
 from hf_capture.harvesting import passes
@@ -39,6 +40,14 @@ def sequences(rows):
 
 def logprobs_of(logits, sequence):
     return logits[0].log_softmax(-1).gather(1, sequence[1:, None])[:, 0]
+
+
+def letter_tokenizer():
+    """Stop strings need one that can spell."""
+    letters = {chr(0x21 + index) if index < 94 else " \xe9\xe8"[index - 94]: index for index in range(VOCABULARY)}
+    core = Tokenizer(models.BPE(letters, []))
+    core.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
 
 
 def shapes_read(model):
@@ -205,3 +214,17 @@ def test_an_empty_input_keeps_all_its_rows(tmp_path):
 def test_bad_settings(options, message, tmp_path):
     with pytest.raises((ValueError, TypeError), match=message):
         tiny_harvest(TEXTS, tmp_path, **options)
+
+
+def test_a_stop_string_ends_an_answer(tmp_path):
+    tokenizer = letter_tokenizer()
+    job = {"tokenizer": tokenizer, "max_new_tokens": 12, **ONE_BATCH}
+    texts = ["abc", "hello there", "x"]
+    whole = tiny_harvest(texts, tmp_path / "whole", **job)[1]
+    stop = tokenizer.decode(whole.sequence[whole.prompt_length + 3 :][:2])
+    rows = tiny_harvest(texts, tmp_path / "stopped", **job, stop_strings=[stop])
+    run = {"max_new_tokens": 12, "stop_strings": [stop], "tokenizer": tokenizer}
+    assert sequences(rows) == [
+        tiny_model().generate(torch.tensor([tokenizer.encode(one)]), **run)[0].tolist() for one in texts
+    ]
+    assert len(rows[1].sequence) <= whole.prompt_length + 5

@@ -215,3 +215,22 @@ def test_batches_keep_to_the_budget():
     assert sorted(index for batch in made for index in batch) == [index for index in lengths if lengths[index]]
     assert all(len(batch) * max(map(lengths.get, batch)) <= 256 or len(batch) == 1 for batch in made)
     assert sum(len(batch) * lengths[batch[0]] for batch in made) < 1.02 * sum(lengths.values())
+
+
+def test_generating_leaves_no_small_batch_over():
+    made = batches(dict.fromkeys(range(21), 6), 100, lambda length: 0, 4, may_pad=True)
+    assert list(map(len, made)) == [7, 7, 7]
+
+
+@torch.no_grad()
+def test_an_encoder_and_a_decoder_sample(tmp_path):
+    stock, model = other_model("t5", "eager"), other_model("t5")
+    model.generation_config.update(eos_token_id=list(range(70, 97)), no_repeat_ngram_size=1)
+    job = {"max_new_tokens": 5, "num_return_sequences": 2, "temperature": 9.0, "disable_compile": True}
+    rows = tiny_harvest(TEXTS[:4], tmp_path, model, **job, shard_size="1MB")
+    for index, row in enumerate(rows):
+        expected = stock(ids_of(TEXTS[index // 2]), decoder_input_ids=row.token_ids[None], output_hidden_states=True)
+        assert row.prompt_length == 1 and len(set(row.sequence.tolist())) == len(row.sequence)
+        assert_close(row.logprobs, expected.logits[0].log_softmax(1).gather(1, row.sequence[1:, None])[:, 0])
+        assert_close(row.hidden_states[2], expected.decoder_hidden_states[2][0])
+    assert len({len(row.sequence) for row in rows}) > 1
