@@ -23,7 +23,7 @@ MOST_LINE_CHARACTERS = 2**27
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 # Any other would be a guess, and a wrong guess reads without an error.
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_BINARY = "A Parquet, Arrow or compressed file needs its usual ending."
+_BINARY = "A Parquet, Arrow or compressed file needs its usual ending, and UTF-16 may need --encoding."
 
 
 def optional(module: str, purpose: str) -> Any:
@@ -104,10 +104,12 @@ def lines_of(path: Path, encoding: str | None) -> Lines:
 
 
 def _encoding_of(path: Path, start: bytes) -> str:
-    found = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"] or "utf-8"
-    # UTF-8 with a stray NUL would read as nonsense, with no error.
-    if found.lower().endswith(("-le", "-be")) and start.count(0) <= len(start) / 8:
-        raise problem(
-            path, 1, f"this is either {found} or text with a NUL in it. Give its --encoding, or remove the NUL."
-        )
-    return found.lower()
+    guess = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
+    found = (guess or "utf-8").lower()
+    # With no byte-order mark, the wrong order or a stray NUL in UTF-8 would read as nonsense, and with no error.
+    if (
+        found.endswith(("-le", "-be"))
+        and len(start.decode(found, "ignore").encode("latin-1", "ignore")) <= len(start) / 8
+    ):
+        raise problem(path, 1, "this holds a NUL, and its encoding is not clear. Give --encoding, such as utf-16-le.")
+    return found

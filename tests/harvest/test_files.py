@@ -110,3 +110,9 @@ def test_a_line_too_long_to_hold(read, monkeypatch):
     monkeypatch.setattr(opening, "MOST_LINE_CHARACTERS", 100)
     with pytest.raises(ValueError, match="line 2: this has 100 characters or more"):
         read("a.txt", "a\n" + "b" * 500)
+
+
+def test_a_byte_order_that_is_guessed_wrongly_is_refused(read, monkeypatch):
+    monkeypatch.setattr(opening.chardet, "detect", lambda *_, **__: {"encoding": "utf-16-be"})
+    with pytest.raises(ValueError, match=r"encoding is not clear.*--encoding"):
+        read("a.txt", "some words\n".encode("utf-16-le"))
