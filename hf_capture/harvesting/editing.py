@@ -19,6 +19,7 @@ class Edits:
         # A number is a padded column, which is a text's own position only where nothing is padded.
         self.count_columns = bool(numbers)
         self.reach = max((abs(number) + 1 for number in numbers), default=0)
+        self.reach_only_generated = any(getattr(edit, "tokens", None) == "generated" for edit in self._edits)
         self.fit_parts = all(
             isinstance(getattr(edit, "tokens", None), str) and getattr(edit, "keys", None) is None
             for edit in self._edits

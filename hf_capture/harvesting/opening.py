@@ -14,8 +14,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 Lines = Iterator[tuple[int, str]]
 
 # A few copies of a line are made on its way to the tokenizer.
@@ -104,6 +102,9 @@ def lines_of(path: Path, encoding: str | None) -> Lines:
 
 
 def _encoding_of(path: Path, start: bytes) -> str:
+    # Only text files need it, and every command imports this module.
+    import chardet
+
     guess = chardet.detect(start, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
     found = (guess or "utf-8").lower()
     # With no byte-order mark, the wrong order or a stray NUL in UTF-8 would read as nonsense, and with no error.

@@ -41,6 +41,8 @@ class Passes:
         self._takes_logits_to_keep = "logits_to_keep" in model._capture_parameters
         if self.has_encoder and self.cut.leaves_tokens_out:
             raise ValueError("turns and skip_bos select a decoder's tokens, and here an encoder reads the text.")
+        if self.new_tokens == 1 and edits.reach_only_generated:
+            raise ValueError("The one new token is never read, so it cannot be edited. Use tokens='last_prompt'.")
         self.vocabulary: int | None = setting(config, "vocab_size")
         self._generating = None
         if self.new_tokens:

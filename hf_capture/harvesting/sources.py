@@ -167,7 +167,7 @@ def _object_records(texts: Any, columns: Columns) -> Iterator[Record]:
             rows = arrow_rows(texts.to_batches(), wanted)
         else:
             # A dataset would decode its other columns, such as images, for every row.
-            chosen = texts.select_columns(list(dict.fromkeys(wanted))).with_format(None)
+            chosen = texts.select_columns(list(dict.fromkeys(wanted)))
             rows = ([row[name] for name in wanted] for row in chosen)
     if rows is not None:
         return (record_of(f"Input {index}", cells) for index, cells in enumerate(rows))

@@ -46,7 +46,9 @@ class Tokenizing:
     def __call__(self, records: list[Record]) -> Iterator[Tokens]:
         # Short texts go to the tokenizer together, which is several times as fast.
         short = [one.content for one in records if isinstance(one.content, str) and len(one.content) <= _FIRST_PIECE]
-        ready = dict(zip(short, self._encode(short)["input_ids"], strict=True)) if short and self.tokenizer else {}
+        ready = {}
+        if short and self.tokenizer is not None:
+            ready = dict(zip(short, self._encode(short)["input_ids"], strict=True))
         for record in records:
             try:
                 tokens = self._tokens(record.content, ready)

@@ -113,6 +113,6 @@ def test_a_line_too_long_to_hold(read, monkeypatch):
 
 
 def test_a_byte_order_that_is_guessed_wrongly_is_refused(read, monkeypatch):
-    monkeypatch.setattr(opening.chardet, "detect", lambda *_, **__: {"encoding": "utf-16-be"})
+    monkeypatch.setattr("chardet.detect", lambda *_, **__: {"encoding": "utf-16-be"})
     with pytest.raises(ValueError, match=r"encoding is not clear.*--encoding"):
         read("a.txt", "some words\n".encode("utf-16-le"))

@@ -208,6 +208,7 @@ def test_an_empty_input_keeps_all_its_rows(tmp_path):
         ({"max_new_tokens": 2, "num_return_sequences": 2, "do_sample": False}, "do_sample is False"),
         ({"max_new_tokens": 2, "num_return_sequences": 0}, "from 1 up"),
         ({"max_new_tokens": 2, "temperature": 0.0}, "temperature"),
+        ({"max_new_tokens": 1, "edits": [Ablate("model.norm", tokens="generated")]}, "never read"),
         ({"max_new_tokens": 2, "seed": "0"}, "seed takes an integer"),
     ],
 )

@@ -83,6 +83,7 @@ def test_objects():
         assert_holds_the_rows(texts)
     for texts in (*(frame["text"] for frame in frames), frames[0]["text"].tolist()):
         assert read(texts) == [("café",), ("",), ("b\nc",)]
+    assert read(table.with_transform(lambda rows: {"text": ["new"] * len(rows["text"])})) == [("new",)] * 3
     days = pandas.DataFrame({"text": ["a", "b"], "day": [datetime.date(2024, 5, 1), None]})
     assert read(days, keep="day") == [("a", "2024-05-01"), ("b", None)]
 
