@@ -214,7 +214,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(workloads))
     parser.add_argument("--texts", type=positive, default=64)
     # Enough to fill one batch, which is what bounds the memory.
-    parser.add_argument("--chats", type=positive, default=30)
+    parser.add_argument("--chats", type=positive, default=21)
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--no-compile", action="store_true", help="sample uncompiled")
     args = parser.parse_args()

@@ -24,7 +24,7 @@ FLOAT32_TOLERANCE, _NARROW_TOLERANCE = 1e-3, 5e-2
 _CPU_LOGITS, _OTHER_LOGITS = 2**25, 2**28
 # A CPU's pass is fastest while its activations stay in the processor's cache. A step of decoding reads one token of
 # each row, so it wants as many rows as there is room for their keys and values.
-_CPU_BATCH_TOKENS, _MOST_BATCH_TOKENS, _CPU_CACHE_BYTES = 1024, 16384, 2**30
+_CPU_BATCH_TOKENS, _MOST_BATCH_TOKENS, _CPU_CACHE_BYTES = 1024, 16384, 2**29
 _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads")
 _TRIAL_ANSWER = [11, 6, 17, 8]
 
