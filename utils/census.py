@@ -169,7 +169,9 @@ def main() -> None:
     models = [model for model in language_models() if not args.model_types or model[1] in args.model_types]
     if unknown := set(args.model_types) - {model_type for _, model_type in models}:
         parser.error(f"Transformers has no language model of type {', '.join(sorted(unknown))}")
-    multiprocessing.set_forkserver_preload(["hf_capture.testing", "utils.tiny_models", "utils.steps", "transformers.modeling_layers"])
+    multiprocessing.set_forkserver_preload(
+        ["hf_capture.testing", "utils.tiny_models", "utils.steps", "transformers.modeling_layers"]
+    )
     with ThreadPoolExecutor(args.jobs) as threads:
         rows = list(threads.map(lambda model: examine_alone(*model), models))
     print(summary(rows))

@@ -107,7 +107,9 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--draws", type=int, default=5000)
     parser.add_argument("--each", type=int, default=DRAWS_PER_MODEL, help="run only so many of each model's draws")
-    parser.add_argument("--inductor-every", type=int, default=16, help="one model in this many uses Inductor; 0 is none")
+    parser.add_argument(
+        "--inductor-every", type=int, default=16, help="one model in this many uses Inductor; 0 is none"
+    )
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
     end = args.first + args.draws

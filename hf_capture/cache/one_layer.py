@@ -25,7 +25,9 @@ class _Only:
         return self.count
 
     def __iter__(self) -> Iterator[Any]:
-        raise RuntimeError("This block reads every layer's cache in a step, and not in the prompt. Pass disable_compile=True.")
+        raise RuntimeError(
+            "This block reads every layer's cache in a step, and not in the prompt. Pass disable_compile=True."
+        )
 
     def __getitem__(self, index: int) -> Any:
         return self.value

@@ -119,7 +119,9 @@ def _pass_for(model: Model, plan: Plan, edits: EditPlan, inputs: dict[str, Any],
         if shape is not None:
             require_rows_fit(edits, shape[0])
             require_positions_fit(edits, cursor, shape[1])
-        this.changes = changes_for(model, edits, cursor, Cursor(Text(None, tensors.get("encoder_mask")), this.encoder_shape))
+        this.changes = changes_for(
+            model, edits, cursor, Cursor(Text(None, tensors.get("encoder_mask")), this.encoder_shape)
+        )
     return this
 
 
@@ -144,7 +146,9 @@ def _require_room(model: Model, plan: Plan, this: Pass, tensors: dict[str, Any])
     }
     # A model that declares nothing may use any of several names for one point.
     key_of_decoder = "decoder_{}" if "encoder_token_ids" in tensors else "{}"
-    counted = tuple(capture for capture in plan if capture.route == "channel" or capture.key == key_of_decoder.format(capture.point))
+    counted = tuple(
+        capture for capture in plan if capture.route == "channel" or capture.key == key_of_decoder.format(capture.point)
+    )
     counted = tuple(capture for capture in counted if capture.series.side != "encoder")
     require_room(estimate(model, counted, batch, queries, read, int(tensors.get("past", 0)) + read), "This capture")
 
@@ -156,7 +160,9 @@ def _with_results(model: Model, outputs: Any, this: Pass, found: Values, tensors
     tensors["values"] = {}
     for capture in plan:
         if capture.key in found:
-            (fields if capture.series.in_output else tensors["values"])[capture.key] = stock_layout(capture, found[capture.key])
+            (fields if capture.series.in_output else tensors["values"])[capture.key] = stock_layout(
+                capture, found[capture.key]
+            )
     for capture in {capture.point: capture for capture in plan}.values():
         if capture.route == "late":
             _select_in_parts(outputs, capture, found)

@@ -82,6 +82,9 @@ class _Trial:
         if module in self._paths and (tensors := leaves_of(output)[0]):
             self.shapes[self._paths[module]] = tuple(tensors[0].shape)
             if self._scrambles:
-                items = [tensors[0].flip(-1) * 3 + 1 if tensors[0].is_floating_point() else tensors[0].flip(0), *output[1:]]
+                items = [
+                    tensors[0].flip(-1) * 3 + 1 if tensors[0].is_floating_point() else tensors[0].flip(0),
+                    *output[1:],
+                ]
                 return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
         return output

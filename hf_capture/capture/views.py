@@ -113,5 +113,3 @@ class View:
             f"{self.series.key} gives shape {list(value.shape)} for {batch} rows of {tokens} tokens, so it cannot be "
             "lined up with them. Capture it in a forward pass, with tokens='all'."
         )
-
-

@@ -9,10 +9,10 @@ import torch
 from transformers import CompileConfig
 
 from ..compat.versions import SUPPORTED, is_supported, range_of
-from ..compiler.notices import FallbackWarning
-from ..compiler.watching import watch_compile
 from ..compiler.function import CannotCompile, CompiledFunction
+from ..compiler.notices import FallbackWarning
 from ..compiler.options import CompileOptions
+from ..compiler.watching import watch_compile
 from ..testing import assert_capture_matches
 from .common import load_model, progress
 

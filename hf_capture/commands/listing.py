@@ -11,7 +11,8 @@ from ..harvesting.reading import open_harvest
 from ..model.loading import CaptureModel
 from ..points.paths import modules_by_path, named_points, pattern_of
 from ..trace.trace import Trace, in_words
-from .common import load_config, printable, progress, require_separate_files
+from .common import load_config, progress, require_separate_files
+from .terminal import printable, quoted
 
 SHOWN_ROWS, SHOWN_CHARACTERS = 8, 400
 
@@ -23,7 +24,7 @@ def points(args: Namespace) -> int:
         model = CaptureModel.from_config(config)
     lines = {}
     for name in named_points(model):
-        fields = {key: field for key, field in model._capture_site.fields.items() if field.point == name}
+        fields = {key: field for key, field in model._capture_table.named.items() if field.name == name}
         lines[name] = "; ".join(
             f"{key.removesuffix(name).replace('_', ' ')}layers {in_words(field.layout.numbers)}"
             + (f", {field.heads} heads" if field.heads else "")
@@ -54,7 +55,7 @@ def show(args: Namespace) -> int:
         for side, ids in (("encoder", row.encoder_token_ids), ("decoder", row.token_ids)):
             if ids is not None:
                 text = "|".join(row._labels(side, len(ids)))
-                shown = repr(text[:SHOWN_CHARACTERS]) + " ..." * (len(text) > SHOWN_CHARACTERS)
+                shown = quoted(text[:SHOWN_CHARACTERS]) + " ..." * (len(text) > SHOWN_CHARACTERS)
                 print(f"row {index}{', encoder' * (side == 'encoder')}: {shown}")
     if count > SHOWN_ROWS:
         print(f"... and {count - SHOWN_ROWS} more rows")

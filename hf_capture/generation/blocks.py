@@ -90,7 +90,11 @@ class StepCaller(_Caller):
             has_hooks = modules.has_user_hooks(module) and modules.call_is_forward(module)
             if not has_hooks and modules.has_user_hooks(module):
                 never_replay(f"a {type(module).__name__} has a hook, and a way of its own to call it.")
-            return self._call_with_hooks(module, module.forward, args, kwargs) if has_hooks else stock_call(*args, **kwargs)
+            return (
+                self._call_with_hooks(module, module.forward, args, kwargs)
+                if has_hooks
+                else stock_call(*args, **kwargs)
+            )
         if module in self._step.uncompiled:
             return self._call_block(module, stock_call, *args, **kwargs)
         return self._call_with_hooks(module, partial(self._call_block, module, None), args, kwargs)
@@ -140,7 +144,9 @@ class StepCaller(_Caller):
         if (id(mask), adapter.window) not in self._windowed:
             self._windowed[id(mask), adapter.window] = mask, adapter.within_window(mask, lease.position)
         mask = self._windowed[id(mask), adapter.window][1]
-        return ((*args[:index], mask, *args[index + 1 :]), kwargs) if index < len(args) else (args, {**kwargs, name: mask})
+        return (
+            ((*args[:index], mask, *args[index + 1 :]), kwargs) if index < len(args) else (args, {**kwargs, name: mask})
+        )
 
 
 class _BlockCall:

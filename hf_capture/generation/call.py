@@ -171,7 +171,9 @@ class Generation:
             )
         return None if self.listener is not None else self.result.finish(output)
 
-    def _begin(self, plan: Plan, prompt: Tensor, kwargs: dict[str, Any], capacity: int | None, has_drafts: bool) -> None:
+    def _begin(
+        self, plan: Plan, prompt: Tensor, kwargs: dict[str, Any], capacity: int | None, has_drafts: bool
+    ) -> None:
         config = self._config = kwargs["generation_config"]
         self.length, self._offset, self._prompt = None, 0, prompt
         self._has_drafts, self._is_prefilling = has_drafts, False
@@ -227,7 +229,9 @@ class Generation:
             return
         self._offset, count = read.stop - self._prompt_length, min(len(read), self._prompt.shape[1])
         ids, embeds = kwargs.get(self._names.ids), kwargs.get(self._names.embeds)
-        read_last, given = (ids, self._prompt) if embeds is None else (embeds, self.model.get_input_embeddings()(self._prompt))
+        read_last, given = (
+            (ids, self._prompt) if embeds is None else (embeds, self.model.get_input_embeddings()(self._prompt))
+        )
         if read_last is None or not count or not torch.equal(read_last[:, -count:], given[:, -count:].to(read_last)):
             self._require_no_positions(("all", "generated") if self._config.use_cache else ("all",))
 

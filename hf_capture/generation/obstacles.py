@@ -48,7 +48,9 @@ def survey(model: Model) -> Survey:
         if not path:
             continue
         if modules.has_device_hook(module):
-            obstacle = f"Accelerate moves {path} or its inputs between devices. Load {type(model).__name__} on one device."
+            obstacle = (
+                f"Accelerate moves {path} or its inputs between devices. Load {type(model).__name__} on one device."
+            )
         is_compiled = modules.is_compiled_in_place(module) or modules.is_compiled_wrapper(module)
         if not is_compiled and not modules.has_user_hooks(module):
             continue

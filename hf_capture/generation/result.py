@@ -57,11 +57,15 @@ class Result:
     def end_loop(self, transcript: Transcript, output: Any, new_tokens: int, encoder_outputs: Any) -> Any:
         plan = self._plan
         values, source = self._gathered(transcript, output, new_tokens, encoder_outputs)
-        fields = {capture.key: values[capture.key] for capture in plan if capture.key in values and capture.series.in_output}
+        fields = {
+            capture.key: values[capture.key] for capture in plan if capture.key in values and capture.series.in_output
+        }
         source.tensors["values"] = {key: value for key, value in values.items() if key not in fields}
         self._latest = output["sequences"], fields, source
         # A model's own `generate` may go on to take this apart, and knows only stock's fields.
-        plain = {capture.key: fields[capture.key] for capture in plan if capture.route == "stock" and capture.key in fields}
+        plain = {
+            capture.key: fields[capture.key] for capture in plan if capture.route == "stock" and capture.key in fields
+        }
         return type(output)(**{**output, **{key: plain[key] for key in plain if key.endswith(LOOP_POINTS)}})
 
     def finish(self, output: Any) -> Any:

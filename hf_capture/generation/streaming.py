@@ -105,7 +105,9 @@ def _next_from(made: "queue.SimpleQueue[Any]", worker: threading.Thread) -> Any:
     except KeyboardInterrupt:
         # Python delivers Ctrl-C to the main thread alone, and the worker may be in a long compile.
         if worker.is_alive():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(worker.ident or 0), ctypes.py_object(KeyboardInterrupt))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                ctypes.c_ulong(worker.ident or 0), ctypes.py_object(KeyboardInterrupt)
+            )
         # A daemon that is inside torch as the program ends aborts it, so that waits too if this is cut short.
         atexit.register(worker.join)
         raise

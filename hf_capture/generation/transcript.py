@@ -100,7 +100,9 @@ class Transcript:
 
     def step_plan(self, read: range) -> Plan:
         """What a step computes. It is the same at each, so that one recording serves. The host does the rest."""
-        return self._later_plan if read.start >= self.prompt_mask.shape[1] else self._plan_for(range(read.start, ENDLESS))
+        return (
+            self._later_plan if read.start >= self.prompt_mask.shape[1] else self._plan_for(range(read.start, ENDLESS))
+        )
 
     def keys_wanted_at(self, read: range) -> set[str]:
         return {log.capture.key for log in self._logs if overlap(log.possible, read)}
@@ -199,7 +201,9 @@ class Transcript:
     def _estimate(self, read: range, keys: int) -> Counter[torch.device]:
         queries = {log.capture.key: len(overlap(log.possible, read)) for log in self._logs}
         for log in self._logs:
-            queries[log.capture.key] = min(queries[log.capture.key], counted_from_end(log.capture.series.tokens) or len(read))
+            queries[log.capture.key] = min(
+                queries[log.capture.key], counted_from_end(log.capture.series.tokens) or len(read)
+            )
         plan = tuple(capture for capture in self._plan if queries[capture.key])
         return estimate(self._model, plan, self._batch, queries, len(read), keys)
 
@@ -227,7 +231,9 @@ def _joined(capture: Capture, parts: Layers, spans: tuple[Span, ...], end: int) 
     return join(capture.series, parts, spans, range(first_key, end))
 
 
-def _without_later_keys(capture: Capture, values: Layers, later: int, queries: int, windows: list[int | None]) -> Layers:
+def _without_later_keys(
+    capture: Capture, values: Layers, later: int, queries: int, windows: list[int | None]
+) -> Layers:
     """Keep the keys that the step would have seen if it had been read alone."""
     kept = []
     for weights, layer in zip(values, capture.series.numbers_for(values), strict=True):

@@ -1,7 +1,9 @@
 """Dividing the texts into shards, and a shard into batches. Neither depends on the number of processes."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from .corpus import Corpus
 
@@ -26,16 +28,19 @@ def size_in_bytes(size: int | str) -> int:
 
 
 def shard_starts(
-    corpus: Corpus, bytes_for: Callable[[int], int], size: int, tensors: int, new_tokens: int
+    corpus: Corpus, bytes_for: Callable[[int], int], size: int, tensors: int, new_tokens: int, samples: int
 ) -> list[int]:
-    """The index of each shard's first text. One text is never split, so its shard may pass the size."""
+    """The index of each shard's first row. One text's rows are never split, so their shard may pass the size."""
     starts, held, tokens = [0], 0, 0
     for index in range(len(corpus)):
-        added, count = bytes_for(corpus.length(index)), index - starts[-1]
+        added, count = (
+            samples * (bytes_for(corpus.length(index)) + corpus.kept_bytes(index)),
+            index * samples - starts[-1],
+        )
         if count and (held + added > size or tokens >= MOST_SHARD_TOKENS or count * tensors >= MOST_SHARD_TENSORS):
-            starts.append(index)
+            starts.append(index * samples)
             held = tokens = 0
-        held, tokens = held + added, tokens + corpus.length(index) + new_tokens
+        held, tokens = held + added, tokens + samples * (corpus.length(index) + new_tokens)
     return starts
 
 
@@ -43,6 +48,17 @@ def batches(
     lengths: dict[int, int], budget: int, bytes_for: Callable[[int], int], new_tokens: int, *, may_pad: bool
 ) -> Iterator[list[int]]:
     """Longest first, so that a lack of memory shows at once. `budget` counts padding and new tokens too."""
+    planned = partial(_filled, lengths, bytes_for=bytes_for, new_tokens=new_tokens, may_pad=may_pad)
+    if new_tokens:
+        # A few rows left over would take as many steps as a full batch, so the least budget that adds no batch is used.
+        count = len(list(planned(budget)))
+        budget = bisect_left(range(budget), True, key=lambda less: len(list(planned(less))) <= count)
+    return planned(budget)
+
+
+def _filled(
+    lengths: dict[int, int], budget: int, *, bytes_for: Callable[[int], int], new_tokens: int, may_pad: bool
+) -> Iterator[list[int]]:
     batch: list[int] = []
     for index in sorted(filter(lengths.__getitem__, lengths), key=lambda index: -lengths[index]):
         if batch:

@@ -217,7 +217,11 @@ def calling_past_users_compile(call: Method) -> Method:
 def _require_nothing_of_ours(model: Model, method: str, kwargs: dict[str, Any]) -> None:
     """Stock drops the keywords that it does not know."""
     points = (*STANDARD_POINTS, *model._capture_table.extra_points)
-    given = [name for name in ("edits", "capture", *(f"output_{point}" for point in points)) if kwargs.get(name) not in (None, False, [], {})]
+    given = [
+        name
+        for name in ("edits", "capture", *(f"output_{point}" for point in points))
+        if kwargs.get(name) not in (None, False, [], {})
+    ]
     if given:
         raise ValueError(f"{method} has a loop of its own, which would ignore {given[0]}. Use generate, or stream.")
 

@@ -70,7 +70,14 @@ def _install_site(module: nn.Module, site: Site, may_turn_eager: bool) -> None:
     else:
         vars(module).pop("_capture_site", None)
     has_twin = "forward" in vars(type(module)) and stock is not type(module)
-    if site.taps or site.is_block or site.is_offered or rebuilt or has_twin or hasattr(module, "gradient_checkpointing"):
+    if (
+        site.taps
+        or site.is_block
+        or site.is_offered
+        or rebuilt
+        or has_twin
+        or hasattr(module, "gradient_checkpointing")
+    ):
         keep_twin(module, twin_of(stock, Tapped, rebuilt))
     config = vars(module).get("config")
     if site.weight_points and config is not None and not isinstance(config, ConfigView):

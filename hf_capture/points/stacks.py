@@ -23,7 +23,9 @@ def find_stacks(model: Model, scopes: list[nn.Module]) -> dict[Side, nn.Module]:
     return {} if stack is None else {"decoder": stack}
 
 
-def named_in(stack: Any, side: Side, has_encoder: bool, layouts: dict[str, Layout], has_states: bool) -> dict[str, tuple[str, Named]]:
+def named_in(
+    stack: Any, side: Side, has_encoder: bool, layouts: dict[str, Layout], has_states: bool
+) -> dict[str, tuple[str, Named]]:
     """Maps each of the stack's points to its key in the output, and its entry in the table."""
     config = stack.config
     blocks = layouts.get("attentions", Layout()).depth or layouts.get("hidden_states", Layout()).depth - 1

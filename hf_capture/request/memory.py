@@ -26,7 +26,9 @@ def estimate(
     for capture in plan:
         select, is_whole = capture.select, capture.route != "channel"
         if select.reduce is None or is_whole:
-            values = batch * (read if is_whole else queries[capture.key]) * _values_per_token(model, capture, keys, is_whole)
+            values = (
+                batch * (read if is_whole else queries[capture.key]) * _values_per_token(model, capture, keys, is_whole)
+            )
             stored = dtype if is_whole else select.dtype or dtype
             sizes[device if is_whole else select.device or device] += values * stored.itemsize
     return sizes

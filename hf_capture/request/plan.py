@@ -84,7 +84,9 @@ def series_for(key: str, side: Side | None, select: Select, layers: tuple[int, .
     return Series(key, member, layers, side, is_attention, select.heads, tokens, select.reduce is not None, in_output)
 
 
-def _declared(fields: dict[str, Named], point: str, asked: Asked, *, in_output: bool, generating: bool) -> list[Capture]:
+def _declared(
+    fields: dict[str, Named], point: str, asked: Asked, *, in_output: bool, generating: bool
+) -> list[Capture]:
     select = EVERYTHING if asked is True else asked
     # While generating, the model would compute its load-balancing loss from router logits that it saw.
     is_stock = asked is True and point in STANDARD_POINTS and not (generating and point == "router_logits")

@@ -31,7 +31,13 @@ def assert_same_outputs(
             _require(isinstance(ours, Mapping), f"{place} is a {type(ours).__name__}, not a {type(theirs).__name__}")
             _require(set(ours) == set(theirs), f"{place} has {sorted(ours)}, and the reference has {sorted(theirs)}")
             for key, value in theirs.items():
-                compare(ours[key], value, key, f"{place}.{key}", mask if _reads_prompt(key, theirs) or isinstance(value, Cache) else None)
+                compare(
+                    ours[key],
+                    value,
+                    key,
+                    f"{place}.{key}",
+                    mask if _reads_prompt(key, theirs) or isinstance(value, Cache) else None,
+                )
         elif isinstance(theirs, tuple | list):
             count = len(ours) if isinstance(ours, tuple | list) else 0
             _require(count == len(theirs), f"{place} has {count} entries, and the reference has {len(theirs)}")

@@ -113,7 +113,9 @@ class Tester:
         layers = next(one for one in decoder.modules() if isinstance(one, torch.nn.ModuleList))
         path = next(path for path, module in base.named_modules() if module is layers)
         self.blocks = [f"{path}.{index}" for index in range(len(layers))]
-        listed = [{name for name, one in block.named_modules() if type(one) is not torch.nn.ModuleList} for block in layers]
+        listed = [
+            {name for name, one in block.named_modules() if type(one) is not torch.nn.ModuleList} for block in layers
+        ]
         self.parts = sorted(f".{name}" for name in set.intersection(*listed) if name)
         self.heads = getattr(base.config.get_text_config(decoder=True), "num_attention_heads", 2)
 
@@ -147,7 +149,9 @@ class Tester:
     def _inputs(self, case: Draw) -> dict[str, Tensor]:
         config, width = self._bases[1].config, max(case.lengths)
         words = min(config.get_text_config().vocab_size, 1000)
-        ids = torch.randint(3, words - 1, (len(case.lengths), width), generator=torch.Generator().manual_seed(case.seed))
+        ids = torch.randint(
+            3, words - 1, (len(case.lengths), width), generator=torch.Generator().manual_seed(case.seed)
+        )
         ids = ids % 3 + 3 if case.mode == "lookup" else ids
         mask = (torch.arange(width) >= width - torch.tensor(case.lengths)[:, None]).long()
         mask = mask.flip(1) if config.is_encoder_decoder or (case.call == "forward" and case.seed % 2) else mask
@@ -182,7 +186,13 @@ class Tester:
                 if base.config.is_encoder_decoder:
                     inputs["decoder_input_ids"] = inputs["input_ids"].flip(1)[:, :4] + 1
                 return base(**inputs, **extra)
-            options = {"max_new_tokens": case.new_tokens, "do_sample": False, "num_beams": 1, "pad_token_id": 0, **extra}
+            options = {
+                "max_new_tokens": case.new_tokens,
+                "do_sample": False,
+                "num_beams": 1,
+                "pad_token_id": 0,
+                **extra,
+            }
             options |= self._mode_options(side, case, inputs) | {"logits_processor": changes}
             options |= {"disable_compile": bool(side) or not case.is_compiled}
             options |= {"compile_config": transformers.CompileConfig(backend=self._backend)}
@@ -197,14 +207,20 @@ class Tester:
         base = self._bases[side]
         if base.config.is_encoder_decoder or self._virtual:
             return {}
-        name = "cache" if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__annotations__ else "past_key_values"
+        name = (
+            "cache"
+            if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__annotations__
+            else "past_key_values"
+        )
         if case.mode == "embeddings":
             inputs["inputs_embeds"] = base.get_input_embeddings()(inputs["input_ids"])
         if case.mode == "continued" and inputs["input_ids"].shape[1] > 2:
             mask = inputs["attention_mask"][:, :-2]
             positions = (mask.cumsum(1) - 1).clamp(min=0)
             with Oracle.paused():
-                return {name: self._bases[1](inputs["input_ids"][:, :-2], attention_mask=mask, position_ids=positions)[name]}
+                return {
+                    name: self._bases[1](inputs["input_ids"][:, :-2], attention_mask=mask, position_ids=positions)[name]
+                }
         if case.mode == "given cache":
             return {name: transformers.DynamicCache(config=base.config)}
         # A window that only the cache applies depends on how the text is cut into passes.
@@ -263,7 +279,11 @@ class Tester:
             assert torch.equal(traces[0].mask.cpu(), whole), "the trace's mask differs"
         for layer, value in oracle.values(case.layers, expected.get("beam_indices"), whole.shape[1]).items():
             wanted = [
-                [at for at in positions_of(case.tokens, row, oracle.prompt_length, case.call) if oracle.has_read(at) and row[at]]
+                [
+                    at
+                    for at in positions_of(case.tokens, row, oracle.prompt_length, case.call)
+                    if oracle.has_read(at) and row[at]
+                ]
                 for row in whole.tolist()
             ]
             self._compare_layer(case, traces, layer, value, wanted, whole)

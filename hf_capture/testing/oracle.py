@@ -31,7 +31,9 @@ class Oracle:
         # For each pass: where it began, its batch and tokens, and its value in each layer.
         self._passes: list[tuple[int, tuple[int, int], dict[int | None, Tensor]]] = []
         self._mask: Tensor | None = None
-        self._follows_tokens = "." not in point or self._sample_of(point).shape[:2] in ((3, 13), (1, 13)) or self._is_flat(point)
+        self._follows_tokens = (
+            "." not in point or self._sample_of(point).shape[:2] in ((3, 13), (1, 13)) or self._is_flat(point)
+        )
 
     @classmethod
     @contextmanager

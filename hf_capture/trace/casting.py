@@ -18,9 +18,7 @@ def cast(value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return value.to(result.device)
     if result.dtype == torch.bool or result.is_complex() or value.is_complex():
         return result
-    limits, held = (
-        (torch.finfo if one.is_floating_point() else torch.iinfo)(one.dtype) for one in (result, value)
-    )
+    limits, held = ((torch.finfo if one.is_floating_point() else torch.iinfo)(one.dtype) for one in (result, value))
     if limits.max > held.max / 2 and limits.min < held.min / 2:
         return result
     fits = ((value <= limits.max) & (value >= limits.min) | ~value.isfinite()).all()

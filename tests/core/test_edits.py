@@ -295,4 +295,6 @@ def test_gradients_pass_through_a_function():
     pair.ours(ids, labels=ids, edits=[Apply(MLP, torch.tanh, tokens=slice(4))]).loss.backward()
     with hooked(pair.stock, MLP, lambda value, at: value.tanh(), range(4)):
         pair.stock(ids, labels=ids).loss.backward()
-    torch.testing.assert_close(*([one.grad for one in model.parameters()] for model in (pair.ours, pair.stock)), **CLOSE)
+    torch.testing.assert_close(
+        *([one.grad for one in model.parameters()] for model in (pair.ours, pair.stock)), **CLOSE
+    )

@@ -10,8 +10,7 @@ from hf_capture import Ablate, CaptureModel, Select, Steer
 from hf_capture.generation.call import Generation
 from hf_capture.replay import repeating
 from tests.helpers.meta import LLAMA_8B, decode
-from tests.helpers.reference import EVERYTHING
-from tests.helpers.reference import Pair
+from tests.helpers.reference import EVERYTHING, Pair
 from tests.helpers.tiny import prompt
 from utils.steps import steps_of
 
@@ -77,7 +76,12 @@ class NoReading(TorchFunctionMode):
     [
         {},
         dict.fromkeys(EVERYTHING, Select(device="cpu")),
-        {"edits": [Steer("model.layers.*", torch.ones(32), tokens=slice(3, 99)), Ablate("model.layers.1.self_attn", heads=0)]},
+        {
+            "edits": [
+                Steer("model.layers.*", torch.ones(32), tokens=slice(3, 99)),
+                Ablate("model.layers.1.self_attn", heads=0),
+            ]
+        },
     ],
     ids=["everything", "to the CPU", "edited"],
 )

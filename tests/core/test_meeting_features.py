@@ -193,7 +193,10 @@ def test_a_module_whose_class_has_another_layout():
 
 @pytest.mark.parametrize("strict", [True, False])
 def test_export_with_captures(strict):
-    pair, inputs = Pair.tiny(), {**prompt(9, 4), "use_cache": False, "output_hidden_states": True, "output_attentions": True}
+    pair, inputs = (
+        Pair.tiny(),
+        {**prompt(9, 4), "use_cache": False, "output_hidden_states": True, "output_attentions": True},
+    )
     out = torch.export.export(pair.ours, (), inputs, strict=strict).module()(**inputs)
     assert_same_outputs(out, pair.stock(**inputs), inputs["attention_mask"])
 

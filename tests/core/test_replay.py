@@ -51,7 +51,11 @@ def doubled(forward):
         output = forward(*args, **kwargs)
         if isinstance(output, torch.Tensor):
             return output * 2
-        return (output[0] * 2, *output[1:]) if isinstance(output, tuple) else type(output)(**{**output, next(iter(output)): output[0] * 2})
+        return (
+            (output[0] * 2, *output[1:])
+            if isinstance(output, tuple)
+            else type(output)(**{**output, next(iter(output)): output[0] * 2})
+        )
 
     return changed
 
@@ -192,7 +196,10 @@ def test_a_mismatch_warns_once_spoils_no_cache_and_decodes_without_graphs(tape):
 
     pair, leases, make_room = Pair.tiny(), [], Lease.make_room
     tape.capture = spoiling
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(FallbackWarning, match="without CUDA.*different") as caught:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.warns(FallbackWarning, match="without CUDA.*different") as caught,
+    ):
         patch.setattr(Lease, "make_room", lambda lease: (leases.append(lease), make_room(lease)))
         assert [unreplayed(pair, prompt(7)) for _ in range(2)] == [STEPS] * 2
     assert [warning.category for warning in caught].count(FallbackWarning) == 1

@@ -40,7 +40,9 @@ def test_bfloat16_at_real_head_sizes_is_as_close_to_float32_as_stocks(family, ba
         exact = torch.stack(truth[member])
         ours = torch.stack(list(getattr(trace, member).values()))
         # The median, because rounding may send a token to another expert.
-        errors = [(one - exact).norm(dim=-1).narrow(axis, 20, 23).median() for one in (ours, torch.stack(stock[member]))]
+        errors = [
+            (one - exact).norm(dim=-1).narrow(axis, 20, 23).median() for one in (ours, torch.stack(stock[member]))
+        ]
         assert ours.dtype == torch.bfloat16 and errors[0] < 1.5 * errors[1]
     assert pair.steps[-1].is_replayed and pair.steps[-1].is_compiled
 

@@ -35,7 +35,10 @@ def cache_like(real, batch, length):
     cache = DynamicCache()
     for index, layer in enumerate(real.layers):
         cache.layers.append(type(layer)(**{"sliding_window": layer.sliding_window} if layer.is_sliding else {}))
-        states = (one.new_empty(batch, one.shape[1], length, one.shape[3], device="meta", dtype=torch.bfloat16) for one in (layer.keys, layer.values))
+        states = (
+            one.new_empty(batch, one.shape[1], length, one.shape[3], device="meta", dtype=torch.bfloat16)
+            for one in (layer.keys, layer.values)
+        )
         cache.update(*states, index)
     return cache
 

@@ -84,7 +84,9 @@ def explore(is_ours: bool, cache_folder: str) -> dict[str, tuple[float, list[int
                 model.set_attn_implementation(stock.pop("attention", "sdpa"))
             for path, hook in {}.items() if is_ours else hooks.items():
                 module = model.get_submodule(path.removesuffix("<"))
-                stack.enter_context((module.register_forward_pre_hook if "<" in path else module.register_forward_hook)(hook))
+                stack.enter_context(
+                    (module.register_forward_pre_hook if "<" in path else module.register_forward_hook)(hook)
+                )
             start = time.perf_counter()
             tokens = model.generate(ids, **options, **(ours if is_ours else stock)).sequences[0].tolist()
             results[title] = time.perf_counter() - start, tokens

@@ -29,7 +29,9 @@ class Workload:
     device: str = "cpu"
 
 
-def llama_shape(words: int, width: int, inner: int, depth: int, heads: int, kv_heads: int, tied: bool) -> dict[str, Any]:
+def llama_shape(
+    words: int, width: int, inner: int, depth: int, heads: int, kv_heads: int, tied: bool
+) -> dict[str, Any]:
     return {
         "vocab_size": words,
         "hidden_size": width,
