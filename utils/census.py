@@ -151,7 +151,7 @@ def page(rows: list[Row]) -> str:
 Each model is built tiny with random weights, and generates {NEW_TOKENS} tokens for a left-padded batch that
 outgrows any sliding window.
 Tokens, logits, attentions, hidden states and the returned cache are compared with those of stock, uncompiled,
-eager-attention Transformers, to 1e-4. The steps take the usual route, with Dynamo's `eager` backend in place of Inductor.
+eager-attention Transformers, to 1e-4. Steps take the usual route, with Dynamo's `eager` backend in place of Inductor.
 [Loading and generating](usage.md#how-a-step-runs) explains the ways in which a step can run. Only a replayed step
 becomes a CUDA graph.
 

@@ -20,7 +20,8 @@ import torch
 import transformers
 
 from hf_capture import CaptureModel, FallbackWarning
-from hf_capture.testing.draws import Draw, Refused, Tester, draw, shrunk
+from hf_capture.testing.draws import Draw, draw, shrunk
+from hf_capture.testing.tester import Refused, Tester
 from utils.tiny_models import build, tiny_config
 
 DRAWS_PER_MODEL = 100

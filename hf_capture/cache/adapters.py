@@ -87,7 +87,7 @@ def adapter_for(layer: Any, index: int) -> Full:
 
 
 class StepLayer(CacheLayerMixin):
-    """What the model sees during one step. `position` is the number of tokens before it, or none if nothing is added."""
+    """What the model sees during one step. `position` is the number of tokens before it, or none if it adds none."""
 
     is_compileable = True
     is_sliding = False

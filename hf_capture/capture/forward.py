@@ -127,9 +127,9 @@ def _pass_for(model: Model, plan: Plan, edits: EditPlan, inputs: dict[str, Any],
 
 def _columns(capture: Capture, text: Text, shape: tuple[int, int] | None) -> Columns:
     chosen = chosen_by(capture.series.tokens, text)
-    is_known = isinstance(chosen, slice) and shape is not None and not torch.compiler.is_dynamo_compiling()
-    if is_known and not range(shape[1])[chosen]:  # type: ignore[index, call-overload]
-        raise IndexError(f"tokens={chosen} selects nothing: the input has columns 0 to {shape[1] - 1}.")  # type: ignore[index]
+    may_check = isinstance(chosen, slice) and not torch.compiler.is_dynamo_compiling()
+    if may_check and shape is not None and not torch.arange(shape[1])[chosen].numel():
+        raise IndexError(f"tokens={chosen} selects nothing: the input has columns 0 to {shape[1] - 1}.")
     return None if is_everything(chosen) else chosen
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from argparse import Namespace
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -14,11 +15,15 @@ from ..compiler.notices import FallbackWarning
 from ..compiler.options import CompileOptions
 from ..compiler.watching import watch_compile
 from ..testing import assert_capture_matches
+from ..testing.assertions import stock_copy
+from ..testing.draws import draw
+from ..testing.tester import Refused, Tester
 from .common import load_model, progress
 
 # Trained weights give values in the thousands, whose last digits depend on the order of sums.
 TOLERANCE = 1e-3
-NEW_TOKENS = 6
+NEW_TOKENS, DRAWS = 6, 12
+_OWN_CACHE = ("lookup", "no cache")
 
 
 def doctor(args: Namespace) -> int:
@@ -52,7 +57,27 @@ def doctor(args: Namespace) -> int:
             say(False, f"differs from the reference: {str(difference).partition(chr(10))[0]}")
     is_whole = report.graphs > 0 and not (report.graph_breaks or report.skipped_frames or report.fallbacks)
     say(is_whole, f"compiling: {report}".replace("\n", "\n        "))
+    if generating is not None and model.main_input_name == "input_ids":
+        progress("Drawing combinations of padding, decoding, selections and edits")
+        say(*_drawn(model, args.backend))
     return 0 if all(verdicts) else 1
+
+
+def _drawn(model: Any, backend: str) -> tuple[bool, str]:
+    """Only the draws that need no further compile are compiled."""
+    tester, equal = Tester(model, stock_copy(model), backend, TOLERANCE), 0
+    for seed in range(DRAWS):
+        case = draw(seed, tester.blocks, [""], tester.heads)
+        case = replace(case, is_compiled=case.is_compiled and len(case.lengths) > 1 and case.mode not in _OWN_CACHE)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tester.check(case)
+            equal += 1
+        except Refused:
+            continue
+        except AssertionError as difference:
+            return False, f"{case} differs from the reference: {str(difference).partition(chr(10))[0]}"
+    return equal > 0, f"{equal} of {DRAWS} drawn calls equal the reference, and the others are refused"
 
 
 def _compiler_failure(backend: str, device: torch.device) -> str | None:

@@ -112,9 +112,9 @@ def contents_of(cache: Any) -> Iterator[tuple[str, torch.Tensor, int | None]]:
                     yield f"{place}.{name}", states, int(layer.get_seq_length())
             for name in ("conv_states", "recurrent_states"):
                 held = getattr(layer, name, None)
-                for number, states in enumerate(held.values() if isinstance(held, dict) else [held]):
-                    if isinstance(states, torch.Tensor):
-                        yield f"{place}.{name}[{number}]", states, None
+                for number, state in enumerate(held.values() if isinstance(held, dict) else [held]):
+                    if isinstance(state, torch.Tensor):
+                        yield f"{place}.{name}[{number}]", state, None
 
 
 def is_callers(cache: Any) -> bool:

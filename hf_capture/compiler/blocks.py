@@ -57,7 +57,8 @@ class CompiledBlocks:
         """Raises `CannotCompile`, at once if it has before."""
         key = (type(block), (*variant, ("compile_config", step.options_identity)))
         with self._lock:
-            graphs = self._graphs[key] = self._graphs.pop(key, None) or _Graphs(step.options)
+            graphs = self._graphs[key] = self._graphs.get(key) or _Graphs(step.options)
+            self._graphs.move_to_end(key)
             if len(self._graphs) > MAX_VARIANTS:
                 self._graphs.popitem(last=False)
         if step.options_identity in self._failures:

@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 
 from ..cache.callers import CallersCache
 from ..capture.context import this_thread
-from ..capture.editing import changes_for
+from ..capture.editing import Change, changes_for
 from ..capture.passes import Pass, Values, run_pass, stock_keywords
 from ..capture.terms import Cursor, require_positions_fit
 from ..compat.caches import cache_in, is_callers, past_length, windows_of
@@ -41,6 +41,17 @@ def current_call(model: object) -> "Generation | None":
 
 
 class Generation:
+    # These belong to the loop that is running. Whisper's `generate`, for one, runs several.
+    _config: Any
+    _runner: Runner
+    _transcript: Transcript
+    _limits: Limits
+    _cursor: Cursor
+    _changes: dict[str, Change]
+    _prompt_length: int
+    # The latest pass over guessed tokens: its values, its positions, and each layer's sliding window.
+    _draft: tuple[Values, range, list[int | None]] | None
+
     def __init__(
         self,
         model: Model,
@@ -177,7 +188,7 @@ class Generation:
         config = self._config = kwargs["generation_config"]
         self.length, self._offset, self._prompt = None, 0, prompt
         self._has_drafts, self._is_prefilling = has_drafts, False
-        self._draft: tuple[Values, range, list[int | None]] | None = None
+        self._draft = None
         self._limits = Limits(self.model, capacity, config)
         not_static = "assisted decoding reads several tokens in a step." if has_drafts else None
         self._runner = Runner(self.model, self._resources, config, self._follow_model, not_static)

@@ -20,7 +20,7 @@ def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
     return {path: one for path, one in named if not (isinstance(one, CONTAINERS) or is_compiled_wrapper(one))}
 
 
-def module_at(model: nn.Module, path: str) -> nn.Module:
+def module_at(model: nn.Module, path: str) -> Any:
     for name in path.split("."):
         model = compiled_module_inside(compiled_module_inside(model).get_submodule(name))
     return model

@@ -46,7 +46,7 @@ class Table:
 def build_table(
     model: Model, stock_class: Callable[[nn.Module], type[nn.Module]], *, can_route: bool
 ) -> tuple[Table, dict[nn.Module, Site]]:
-    matches = list(match_modules(model))  # type: ignore[arg-type]
+    matches = list(match_modules(model))
     sites = {match.module: Site(taps=tuple(match.taps)) for match in matches}
     paths = {module: plain_path(f".{path}")[1:] for path, module in model.named_modules()}
     table = Table(Sizes(*text_sizes(model.config)))
@@ -95,7 +95,7 @@ def _add_points(table: Table, model: Model, sites: dict[nn.Module, Site], *, has
         if sites[module].weight_points:
             weights = table.named.get(f"{side}_attentions") or table.named.get("attentions")
             heads = getattr(module, "num_heads", None) or (weights and side and weights.heads) or table.sizes.heads
-            points.append(Point(path, "head_outputs", layer_in(path), side, heads))  # type: ignore[arg-type]
+            points.append(Point(path, "head_outputs", layer_in(path), side, heads))
         table.points |= {point.key: point for point in points}
 
 

@@ -138,7 +138,7 @@ def _kinds(tensors: list[Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
 def _lay_out(tape: Tape) -> tuple[dict[Any, int], int]:
     """Each allocation's place in one buffer, and its size. A place is used again once nothing will read it."""
     used = [list(dict.fromkeys(_allocations((entry.args, entry.kwargs, entry.results)))) for entry in tape.entries]
-    kept, seen = [], set[int]()
+    kept, seen = list[int](), set[int]()
     for entry, memories in zip(tape.entries, used, strict=True):
         only_reads = entry.kind == CALLBACK or (entry.kind == OPERATOR and not dispatch.writes_in_place(entry.function))
         # An input is written before the step, and kept for the next. What is read before anything on the tape has

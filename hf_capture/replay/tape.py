@@ -73,7 +73,7 @@ class Tape:
     def __init__(self, device: torch.device, changing: Iterable[Tensor]) -> None:
         """`changing` are the tensors whose contents differ from step to step."""
         self.device = device
-        self.modes = (_Operators(self), _Methods(self))
+        self.modes: tuple[dispatch.OperatorMode, dispatch.FunctionMode] = (_Operators(self), _Methods(self))
         self.entries: list[Entry] = []
         self.outputs: tuple[Ref, ...] = ()
         # The bytes of each allocation, and the tensors that were there before.

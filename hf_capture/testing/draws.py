@@ -1,32 +1,20 @@
-"""The differential tester: a random combination of features, compared with stock Transformers and plain hooks."""
+"""What the differential tester draws: one call, with a random combination of features."""
 
 import dataclasses
 import random
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-import torch
-import transformers
 from torch import Tensor
 
 import hf_capture
 
-from .oracle import Oracle, positions_of
-
-PACKAGE = Path(hf_capture.__file__).parent
 MODES = (
     *["greedy"] * 3,
     *("sampling", "beams", "lookup", "chunks", "no cache", "embeddings", "early end"),
     *("given cache", "static cache", "continued"),
 )
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"first": lambda x: x[..., 0], "sum": lambda x: (x * x).sum(-1)}
-
-
-class Refused(Exception):
-    """hf_capture said why it would not do this, or stock cannot do it either."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,224 +85,7 @@ def shrunk(failing: Draw, fails: Callable[[Draw], bool]) -> Draw:
     """The same failure, with as many choices as possible put back to their plainest."""
     for field in dataclasses.fields(failing)[::-1] * 2:
         if field.name not in ("seed", "edit_path") and getattr(failing, field.name) != field.default:
-            simpler = dataclasses.replace(failing, **{field.name: field.default})
+            plainest: dict[str, Any] = {field.name: field.default}
+            simpler = dataclasses.replace(failing, **plainest)
             failing = simpler if fails(simpler) else failing
     return failing
-
-
-class Tester:
-    def __init__(self, ours: Any, stock: Any, backend: str, tolerance: float = 1e-4, virtual_tokens: int = 0) -> None:
-        """`ours` and `stock` may be PEFT models. With `virtual_tokens`, they read that many ahead of the prompt."""
-        self._ours, self._stock, self._backend, self._virtual = ours, stock, backend, virtual_tokens
-        self._bases = [getattr(model, "get_base_model", lambda model=model: model)() for model in (ours, stock)]
-        self._tolerance = tolerance
-        base = self._bases[1]
-        decoder = base.get_decoder() if base.config.is_encoder_decoder else base
-        layers = next(one for one in decoder.modules() if isinstance(one, torch.nn.ModuleList))
-        path = next(path for path, module in base.named_modules() if module is layers)
-        self.blocks = [f"{path}.{index}" for index in range(len(layers))]
-        listed = [
-            {name for name, one in block.named_modules() if type(one) is not torch.nn.ModuleList} for block in layers
-        ]
-        self.parts = sorted(f".{name}" for name in set.intersection(*listed) if name)
-        self.heads = getattr(base.config.get_text_config(decoder=True), "num_attention_heads", 2)
-
-    @torch.no_grad()
-    def check(self, case: Draw) -> None:
-        """Raises `AssertionError` for a wrong result, and `Refused` for a clear refusal."""
-        inputs = self._inputs(case)
-        try:
-            oracle = Oracle(self._bases[1], case.point, inputs["input_ids"].shape[1], self._virtual)
-            edits = [] if case.edit is None else [self._edit(case, oracle)]
-            extra = self._extra_options(case, inputs)
-            with oracle.watching():
-                expected = self._run(1, case, inputs, extra)
-        except Exception as error:
-            raise Refused(f"stock fails with {type(error).__name__}") from error
-        select = hf_capture.Select(
-            layers=case.layers, heads=case.heads, tokens=case.tokens, reduce=REDUCTIONS.get(case.reduce or "")
-        )
-        asked = True if select == hf_capture.Select() else select
-        extra |= {"capture": {case.point: asked}, "edits": edits}
-        try:
-            actual = self._run(0, case, inputs, extra)
-            self._compare(case, actual, expected, oracle, inputs["attention_mask"], extra.get("eos_token_id"))
-        except (ValueError, TypeError, IndexError) as error:
-            origin = traceback.extract_tb(error.__traceback__)[-1]
-            is_ours = Path(origin.filename).is_relative_to(PACKAGE) and "testing" not in Path(origin.filename).parts[-2]
-            if is_ours and (origin.line or "").startswith("raise"):
-                raise Refused(f"{origin.name}: {error}") from error
-            raise
-
-    def _inputs(self, case: Draw) -> dict[str, Tensor]:
-        config, width = self._bases[1].config, max(case.lengths)
-        words = min(config.get_text_config().vocab_size, 1000)
-        ids = torch.randint(
-            3, words - 1, (len(case.lengths), width), generator=torch.Generator().manual_seed(case.seed)
-        )
-        ids = ids % 3 + 3 if case.mode == "lookup" else ids
-        mask = (torch.arange(width) >= width - torch.tensor(case.lengths)[:, None]).long()
-        mask = mask.flip(1) if config.is_encoder_decoder or (case.call == "forward" and case.seed % 2) else mask
-        return {"input_ids": (ids * mask).to(self._bases[1].device), "attention_mask": mask.to(self._bases[1].device)}
-
-    def _edit(self, case: Draw, oracle: Oracle) -> Any:
-        vector = torch.randn(oracle.width_of(case.edit_path), generator=torch.Generator().manual_seed(1))
-        vector, kind = vector.to(self._bases[1].device), str(case.edit)
-        arguments, change = {
-            "Steer": ([vector], lambda value: value + vector),
-            "Ablate": ([], torch.zeros_like),
-            "Patch": ([vector], lambda value: vector.expand_as(value)),
-            "Apply": ([torch.tanh], torch.tanh),
-        }[kind]
-        oracle.edit = case.edit_path, case.edit_tokens, change
-        return getattr(hf_capture, kind)(case.edit_path, *arguments, tokens=case.edit_tokens)
-
-    def _extra_options(self, case: Draw, inputs: dict[str, Tensor]) -> dict[str, Any]:
-        if case.mode == "early end":
-            tokens = self._stock.generate(**inputs, max_new_tokens=4, do_sample=False, num_beams=1, pad_token_id=0)
-            return {"eos_token_id": [tokens[0, -2].item(), tokens[-1, -1].item()]}
-        return {"sampling": {"do_sample": True}, "beams": {"num_beams": 2}, "no cache": {"use_cache": False}}.get(
-            case.mode, {}
-        ).copy()  # type: ignore[attr-defined]
-
-    def _run(self, side: int, case: Draw, inputs: dict[str, Tensor], extra: dict[str, Any]) -> Any:
-        """Side 0 is ours, and side 1 is stock's."""
-        model, base, inputs = (self._ours, self._stock)[side], self._bases[side], dict(inputs)
-        with ExitStack() as undo:
-            changes = self._changes(base, case, undo)
-            if case.call == "forward":
-                if base.config.is_encoder_decoder:
-                    inputs["decoder_input_ids"] = inputs["input_ids"].flip(1)[:, :4] + 1
-                return base(**inputs, **extra)
-            options = {
-                "max_new_tokens": case.new_tokens,
-                "do_sample": False,
-                "num_beams": 1,
-                "pad_token_id": 0,
-                **extra,
-            }
-            options |= self._mode_options(side, case, inputs) | {"logits_processor": changes}
-            options |= {"disable_compile": bool(side) or not case.is_compiled}
-            options |= {"compile_config": transformers.CompileConfig(backend=self._backend)}
-            with torch.random.fork_rng([]):
-                torch.manual_seed(case.seed)
-                if case.call == "stream" and not side and not self._virtual:
-                    return list(base.stream(**inputs, **options))
-                return model.generate(**inputs, **options, return_dict_in_generate=True, output_logits=True)
-
-    def _mode_options(self, side: int, case: Draw, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Stock reads in one piece, token by token, over its default cache."""
-        base = self._bases[side]
-        if base.config.is_encoder_decoder or self._virtual:
-            return {}
-        name = (
-            "cache"
-            if "cache" in transformers.modeling_outputs.CausalLMOutputWithPast.__annotations__
-            else "past_key_values"
-        )
-        if case.mode == "embeddings":
-            inputs["inputs_embeds"] = base.get_input_embeddings()(inputs["input_ids"])
-        if case.mode == "continued" and inputs["input_ids"].shape[1] > 2:
-            mask = inputs["attention_mask"][:, :-2]
-            positions = (mask.cumsum(1) - 1).clamp(min=0)
-            with Oracle.paused():
-                return {
-                    name: self._bases[1](inputs["input_ids"][:, :-2], attention_mask=mask, position_ids=positions)[name]
-                }
-        if case.mode == "given cache":
-            return {name: transformers.DynamicCache(config=base.config)}
-        # A window that only the cache applies depends on how the text is cut into passes.
-        if side or case.change or Oracle.depends_on_passes(base):
-            return {}
-        if case.mode == "static cache":
-            return {name: transformers.StaticCache(base.config, max_cache_len=32)}
-        if case.mode == "lookup" and len(case.lengths) == 1:
-            return {"prompt_lookup_num_tokens": 2}
-        return {"prefill_chunk_size": 3} if case.mode == "chunks" and len(set(case.lengths)) == 1 else {}
-
-    def _changes(self, base: Any, case: Draw, undo: ExitStack) -> list[Any]:
-        """Makes the changes that come before the call, and gives a logits processor for the others."""
-
-        def add_hook(path: str) -> None:
-            def halve(module: Any, args: Any, output: Any) -> Any:
-                return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
-
-            undo.enter_context(base.get_submodule(path).register_forward_hook(halve, prepend=True))
-
-        def replace_weights() -> None:
-            weight = max(base.get_submodule(self.blocks[0]).parameters(), key=torch.numel)
-            undo.callback(setattr, weight, "data", weight.data)
-            weight.data = weight.data * -1
-
-        if case.hook:
-            add_hook(case.hook)
-        if case.change == "weights":
-            replace_weights()
-        steps: Iterator[int] = iter(range(100))
-
-        def processor(ids: Tensor, scores: Tensor) -> Tensor:
-            if next(steps) == 4:
-                add_hook(self.blocks[-1]) if case.change == "hook later" else replace_weights()
-            return scores
-
-        return [processor] if (case.change or "").endswith("later") else []
-
-    def _compare(self, case: Draw, actual: Any, expected: Any, oracle: Oracle, mask: Tensor, ends: Any) -> None:
-        close = {"rtol": self._tolerance, "atol": self._tolerance}
-        if isinstance(actual, list):
-            new = torch.stack([step.token_ids for step in actual], 1)
-            assert torch.equal(new, expected.sequences[:, -new.shape[1] :]), "the tokens differ"
-            assert len(actual) == len(expected.logits), "the stream has another length"
-        elif case.call == "forward":
-            real = mask.bool() if not oracle.has_encoder else slice(None)
-            torch.testing.assert_close(actual.logits[real], expected.logits[real], **close)
-        else:
-            assert torch.equal(actual.sequences, expected.sequences), "the tokens differ"
-            torch.testing.assert_close(actual.logits, expected.logits, **close)
-        if self._virtual:
-            return
-        traces = [step.trace for step in actual] if isinstance(actual, list) else [actual.trace]
-        whole = oracle.mask_after(mask, expected, ends)
-        if not isinstance(actual, list):
-            assert torch.equal(traces[0].mask.cpu(), whole), "the trace's mask differs"
-        for layer, value in oracle.values(case.layers, expected.get("beam_indices"), whole.shape[1]).items():
-            wanted = [
-                [
-                    at
-                    for at in positions_of(case.tokens, row, oracle.prompt_length, case.call)
-                    if oracle.has_read(at) and row[at]
-                ]
-                for row in whole.tolist()
-            ]
-            self._compare_layer(case, traces, layer, value, wanted, whole)
-
-    def _compare_layer(
-        self, case: Draw, traces: list[Any], layer: int | None, value: Any, wanted: list[list[int]], mask: Tensor
-    ) -> None:
-        member, key = ("captured", case.point) if layer is None else (case.point, layer)
-        is_attention, found = member == "attentions", [dict[int, Tensor]() for _ in wanted]
-        for trace in (trace for trace in traces if key in getattr(trace, member)):
-            held = getattr(trace, member)[key].cpu()
-            if isinstance(value, list):
-                assert case.call == "forward" and case.tokens == "all", "it was taken to follow the tokens"
-                expected = REDUCTIONS.get(case.reduce or "", lambda x: x)(value[0])
-                real = mask.all(1) if len(held) == len(mask) else slice(None) if mask.all() else slice(0)
-                torch.testing.assert_close(held[real], expected[real], rtol=self._tolerance, atol=self._tolerance)
-                return
-            for row, positions in enumerate(trace.positions(member, key).tolist()):
-                for index, at in enumerate(positions):
-                    one = held[row, :, index] if is_attention else held[row, index]
-                    if mask[row, at]:
-                        found[row][at] = one
-                    else:
-                        assert not one.any(), f"padding at {row, at} is not zero"
-        if isinstance(value, list):
-            return
-        for row, positions in enumerate(wanted):
-            assert sorted(found[row]) == positions, f"row {row} holds positions {sorted(found[row])}, not {positions}"
-            for at, one in found[row].items():
-                expected = value[row, at] if case.heads is None else value[row, at, list(case.heads)]
-                expected = expected[..., : one.shape[-1]] if is_attention and not case.reduce else expected
-                expected = REDUCTIONS.get(case.reduce or "", lambda x: x)(expected)
-                scale = max(1.0, float(expected.abs().max()))
-                torch.testing.assert_close(one, expected, rtol=self._tolerance, atol=self._tolerance * scale)

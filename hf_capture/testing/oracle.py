@@ -1,4 +1,4 @@
-"""The reference for the differential tester: a stock model, edited and read with plain hooks, one position at a time."""
+"""The differential tester's reference: a stock model, edited and read with plain hooks, one position at a time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

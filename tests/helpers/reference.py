@@ -66,7 +66,7 @@ class Pair:
         return self.stock.generate(**inputs, **options)
 
     def check_generate(self, inputs, compiled=True, ours_only=None, **options):
-        """The result equals the reference's, and every step after the prefill ran with all blocks compiled, or none did."""
+        """The result equals the reference's, and every step ran with all of its blocks compiled, or none did."""
         runs_before = self.compiled_steps
         out = self.generate(inputs, **{**options, **(ours_only or {})})
         assert_same_outputs(out, self.reference(inputs, **options), inputs.get("attention_mask"))

@@ -1,6 +1,6 @@
-"""Time `generate` on a GPU, with random bfloat16 weights in the shape of Llama 3.1 8B. Each result is printed as it comes.
+"""Time `generate` on a GPU, with random bfloat16 weights in the shape of Llama 3.1 8B.
 
-All contenders share one process and one set of weights, and take turns one call at a time.
+All contenders share one process and one set of weights, and take turns one call at a time. Results print as they come.
 """
 
 import argparse
