@@ -69,7 +69,7 @@ class _CallOut:
 
 
 def _edit(value: Tensor, key: str) -> Tensor:
-    with dispatch.listening(dispatch.listener()):
+    with dispatch.resumed():
         # Inductor counts on a new, contiguous tensor.
         return this_thread().collector.edit_on_host(key, value).clone(memory_format=torch.contiguous_format)
 

@@ -5,7 +5,7 @@ A dispatch mode sees torch's operators. A generated kernel or one of ours passes
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -63,11 +63,14 @@ def listening(current: Listener | None) -> Iterator[None]:
         _thread.listener = outer
 
 
-@contextmanager
-def unseen_by_dynamo() -> Iterator[None]:
-    """Under a mode Dynamo skips a frame or compiles it again. `listening(listener())` resumes within the graph."""
-    with _modes(()):
-        yield
+def unseen_by_dynamo() -> AbstractContextManager[None]:
+    """Under a mode Dynamo skips a frame or compiles it again. `resumed` goes on listening within the graph."""
+    return _modes(())
+
+
+def resumed() -> AbstractContextManager[None]:
+    """For operators alone, which is all that a graph or one of our own operators needs."""
+    return _modes(() if _thread.listener is None else _thread.listener.modes[:1])
 
 
 @contextmanager

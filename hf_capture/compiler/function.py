@@ -107,7 +107,7 @@ def _backend(options: CompileOptions, turn: _Turn, compile_ids: list[str]) -> co
             turn.end()
             with alone:
                 if shows_its_kernels:
-                    with dispatch.listening(dispatch.listener()):
+                    with dispatch.resumed():
                         outputs = compiled(*inputs)
                 else:
                     outputs = dispatch.run_kernel(compiled, *inputs)

@@ -78,7 +78,7 @@ def kernel_for(rows: int, weight: Tensor) -> Kernel:
 
 
 def _fastest_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with dispatch.listening(dispatch.listener()):
+    with dispatch.resumed():
         return kernel_for(rows.shape[:-1].numel(), weight)(rows, weight, bias).contiguous()
 
 

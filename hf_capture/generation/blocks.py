@@ -15,6 +15,7 @@ from ..capture.context import this_thread
 from ..capture.offers import Offers
 from ..compat import modules
 from ..compat.compiler import let_vary
+from ..compat.dispatch import unseen_by_dynamo
 from ..compiler.blocks import CompiledBlocks, StepCompiles, Variant
 from ..compiler.function import CannotCompile
 from ..points.blocks import Block
@@ -176,8 +177,9 @@ class _BlockCall:
         )
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            for value in (*args, *kwargs.values()) if varies else ():
-                self._let_vary(value)
+            with unseen_by_dynamo():
+                for value in (*args, *kwargs.values()) if varies else ():
+                    self._let_vary(value)
             return step.compiled.call(step.compiles, self._module, variant, args, kwargs)
 
         if (self._edited or self._autocast) and not step.compiles.options.shows_its_kernels:

@@ -58,7 +58,8 @@ def installed_for(model: nn.Module) -> tuple[object, dict[Any, Any]]:
     listed = list(model.modules())
     classes = list(map(stock_class, listed))
     bases = {base for kind in set(classes) for base in kind.__mro__[:-1] if "_capture_parameters" not in vars(base)}
-    methods = {base: [member for member in vars(base).values() if type(member) is FunctionType] for base in bases}
+    # Dynamo gives `nn.Module` methods of its own on a first compile.
+    methods = {base: [one for one in vars(base).values() if type(one) is FunctionType] for base in bases - {nn.Module}}
     return (registry_revision(), list(map(ref, listed)), classes, [isinstance(one, Root) for one in listed]), methods
 
 

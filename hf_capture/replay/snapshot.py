@@ -18,6 +18,7 @@ _NOT_FOLLOWED = frozenset(
     [name for name in vars(nn.Module()) if name.endswith(("_hooks", "_kwargs", "_called", "_set"))]
     + ["_capture_site", "_capture_table", "_capture_state"]
 )
+_END = object()
 _PLAIN = frozenset({type(None), bool, int, float, str})
 
 
@@ -40,25 +41,27 @@ class Snapshot:
         for kind in {base for own in set(map(type, self._modules)) for base in own.__mro__[:-1]}:
             self._tables.append(vars(kind))
             self._follow([vars(kind).get("forward")], _DEPTH)
-        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
-        self._objects, self._numbers = self._read_objects(), self._read_numbers()
+        # A replay reads weights where they are. Other tensors may be state that a step updates.
+        self._counted = [one for one in self._tensors if not (one.is_inference() or isinstance(one, nn.Parameter))]
+        self._filled = [table.values() for table in self._tables if table]
+        self._empty = [table for table in self._tables if not table]
+        self._objects, self._numbers = [*self._read_objects(), _END], self._read_numbers()
 
     def has_changed(self) -> bool:
-        now = self._read_objects()
-        is_same = len(now) == len(self._objects) and all(map(operator.is_, now, self._objects))
-        return not is_same or self._read_numbers() != self._numbers
+        is_same = all(map(operator.is_, chain(self._read_objects(), [_END]), self._objects))
+        return not is_same or any(self._empty) or self._read_numbers() != self._numbers
 
-    def _read_objects(self) -> list[Any]:
-        return [
-            *chain.from_iterable([table.values() for table in self._tables if table]),
-            *chain.from_iterable(self._sequences),
-            *map(type, self._modules),
-            *[table.get(name) for table, name in self._globals],
-            *[cell.cell_contents for cell in self._cells],
-        ]
+    def _read_objects(self) -> Iterable[Any]:
+        return chain(
+            chain.from_iterable(self._filled),
+            chain.from_iterable(self._sequences),
+            map(type, self._modules),
+            [table.get(name) for table, name in self._globals],
+            [cell.cell_contents for cell in self._cells],
+        )
 
     def _read_numbers(self) -> list[int]:
-        return [*map(len, self._tables), *map(Tensor.data_ptr, self._tensors), *map(write_count, self._counted)]
+        return [*map(len, self._sequences), *map(Tensor.data_ptr, self._tensors), *map(write_count, self._counted)]
 
     def _follow(self, values: Iterable[Any], depth: int) -> None:
         for value in values:
