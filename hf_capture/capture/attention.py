@@ -24,39 +24,6 @@ EAGER = "hf_capture_eager"
 _stock_attention = AttentionInterface()
 
 
-class ConfigView:
-    """A live view of a config that reports our attention in place of stock's.
-
-    Only attention modules get it. Masks, the rest of the model and any stock model that shares the config still see
-    the stock name, and `set_attn_implementation` keeps working.
-    """
-
-    def __init__(self, viewed: Any, may_turn_eager: bool) -> None:
-        vars(self).update(viewed=viewed, may_turn_eager=may_turn_eager)
-
-    @property
-    def _attn_implementation(self) -> str | None:
-        name = self.viewed._attn_implementation
-        if name == "eager":
-            collector = this_thread().collector
-            wants_states = collector is not None and (
-                bool(collector.shared.changes) or any(collector.takes(point) for point in STATE_POINTS)
-            )
-            return EAGER if wants_states or self.may_turn_eager else name
-        return SDPA if name == "sdpa" else name
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.viewed, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.viewed, name, value)
-
-    def __repr__(self) -> str:
-        return repr(self.viewed)
-
-
 def _reporting(attention: Callable[..., Any]) -> Callable[..., Any]:
     """Reports what goes into an attention function, and edits and reports what each head gives."""
 
@@ -150,7 +117,8 @@ def _report_states(collector: Collector, query: Tensor, key: Tensor, value: Tens
         elif slot is None or point == "queries":
             collector.record(point, states[:, :, -query.shape[2] :].transpose(1, 2).clone())
         else:
-            collector.record(point, states.index_select(2, slot.reshape(1)).transpose(1, 2))
+            # Every block offers these, also one whose keys are not the cache's, and a bad index aborts the process.
+            collector.record(point, states.index_select(2, slot.reshape(1).clamp(max=key.shape[2] - 1)).transpose(1, 2))
     return output
 
 

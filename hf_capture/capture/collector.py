@@ -63,6 +63,7 @@ class Collector:
 
     # Whether our own backend gets what Dynamo traces, and so knows our operators.
     is_for_our_backend = False
+    avoids_grouped_products = False
 
     @inlined_only
     def __init__(self, own: Channels, routed: Channels, shared: Shared) -> None:
@@ -102,7 +103,7 @@ class Collector:
 
     @inlined_only
     def takes(self, key: str) -> bool:
-        return bool(self.receivers(key))
+        return len(self.receivers(key)) > 0
 
     @inlined_only
     def wanting(self, keys: tuple[str, ...]) -> list[Channel]:

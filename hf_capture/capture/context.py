@@ -7,7 +7,11 @@ from ..compat.compiler import inlined_only
 
 
 class Context:
-    """A plain object, because Dynamo silently loses a write to a subclass of `threading.local`."""
+    """A plain object, because Dynamo silently loses a write to a subclass of `threading.local`.
+
+    Stock keeps a context variable and a global, which a graph break parts:
+    https://github.com/huggingface/transformers/pull/44614
+    """
 
     @inlined_only
     def __init__(self) -> None:

@@ -27,6 +27,19 @@ def changes_for(model: Model, plan: EditPlan, cursor: Cursor, encoder_cursor: Cu
     return {one.point.key: Change(model, one.point, one.edits, cursors[one.point.side]) for one in plan}
 
 
+@inlined_only
+def expect_to_fire(changes: dict[str, "Change"]) -> None:
+    for change in changes.values():
+        change.has_fired = False
+
+
+@inlined_only
+def require_fired(changes: dict[str, "Change"]) -> None:
+    for key, change in changes.items():
+        if not change.has_fired:
+            raise ValueError(f"{key} did not run in this pass, so its edit had no effect. Name a module that does.")
+
+
 class Change:
     """All that one call does at one point."""
 

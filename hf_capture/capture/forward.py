@@ -176,7 +176,7 @@ def _with_results(model: Model, outputs: Any, this: Pass, found: Values, tensors
             raise ValueError("A strict export has no place for what capture asks for. Export with strict=False.")
         return type(outputs)(**{**outputs, **fields})
     series = [capture.series for capture in plan if capture.key in found]
-    series = [one._replace(follows_tokens=False) if one.key in this.unaligned else one for one in series]
+    series = [one.changed(follows_tokens=False) if one.key in this.unaligned else one for one in series]
     return with_trace(outputs, fields, Source(tuple(series), tensors))
 
 

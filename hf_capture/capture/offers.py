@@ -27,10 +27,12 @@ class Offers(Collector):
         edit: Callable[[str, Tensor], Tensor],
         slot: Tensor | None,
         with_weights: bool,
+        avoids_grouped_products: bool,
     ) -> None:
         """`captured` are the places that are not always offered. `edit` is never traced."""
         super().__init__({}, {}, Shared({}, {key: _CallOut(key) for key in edited}, slot))
         self.captured, self.edit_on_host, self.with_weights = captured, edit, with_weights
+        self.avoids_grouped_products = avoids_grouped_products
         self.offered: list[tuple[str, Any]] = []
 
     def path_of(self, module: Any) -> str | None:

@@ -16,7 +16,7 @@ from .channel import Channel
 from .collector import Caller, Collector, Shared
 from .context import this_thread
 from .early_stop import EarlyStop
-from .editing import Change
+from .editing import Change, expect_to_fire, require_fired
 from .scope import drain, end_with_final_state, require_weights
 from .trials import follows_tokens
 from .views import Columns, View
@@ -101,9 +101,7 @@ def run_pass(model: Model, this: Pass, forward: Callable[[], Any]) -> tuple[Any,
         context.collector = outer
         untap()
 
-    for key, change in this.changes.items():
-        if not change.has_fired:
-            raise ValueError(f"{key} did not run in this pass, so its edit had no effect. Name a module that does.")
+    require_fired(this.changes)
     channels = shared.channels
     if "hidden_states" in channels and channels["hidden_states"].from_any_depth:
         end_with_final_state([channels["hidden_states"]], outputs)
@@ -131,8 +129,7 @@ def _opened(model: Model, this: Pass) -> Shared:
     channels = {capture.key: this.channel(capture, model) for capture in this.plan if capture.route == "channel"}
     if any(capture.route != "channel" and capture.point == "attentions" for capture in this.plan):
         channels[PASSED_BY_HAND] = Channel(None, None, True)
-    for change in this.changes.values():
-        change.has_fired = False
+    expect_to_fire(this.changes)
     return Shared(channels, this.changes, this.slot, this.caller, partial(model._capture_tap, this.named_modules()))
 
 

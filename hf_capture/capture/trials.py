@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import dispatch, modules
-from ..compat.compiler import at_trace_time
+from ..compat.compiler import at_trace_time_on_model
 from ..compat.outputs import leaves_of
 from ..points.model import Model
 from ..points.paths import module_at, modules_by_path, pattern_of
@@ -21,7 +21,7 @@ from .context import this_thread
 _SIZES = ((2, 3, 7), (1, 5, 4))
 
 
-@at_trace_time
+@at_trace_time_on_model
 def follows_tokens(model: Model, path: str) -> bool | None:
     """Whether the second axis of the module's output is the tokens. None if the model does not run on ids alone."""
     found, point = model._capture_table.proved, model._capture_table.points[path]
@@ -37,7 +37,7 @@ def follows_tokens(model: Model, path: str) -> bool | None:
     return found["follows tokens", path]
 
 
-@at_trace_time
+@at_trace_time_on_model
 def is_discarded(model: Model, path: str) -> bool:
     """Whether the model's result stays the same when the first of the module's outputs is scrambled."""
     found = model._capture_table.proved

@@ -1,5 +1,6 @@
 """The private parts of Dynamo and Inductor that hf_capture uses."""
 
+import ctypes
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -75,6 +76,19 @@ def inlined_only(function: F) -> F:
     return function
 
 
+def at_trace_time_on_model(function: F) -> F:
+    """`at_trace_time`, for a function of a model and constants. torch 2.11 takes no module, but takes its id."""
+
+    @at_trace_time
+    def by_address(address: int, *args: Any) -> Any:
+        return function(ctypes.cast(address, ctypes.py_object).value, *args)
+
+    def call(model: Any, *args: Any) -> Any:
+        return by_address(id(model), *args) if torch.compiler.is_dynamo_compiling() else function(model, *args)
+
+    return inlined_only(call)  # type: ignore[return-value]
+
+
 def recompile_allowance(modules: int) -> AbstractContextManager[Any]:
     """Modules of one class share a recompile limit, and with a cache each layer needs a graph for its own index."""
     config = torch._dynamo.config
@@ -97,6 +111,10 @@ def root_cause(error: BaseException) -> BaseException:
 def missing_tool(error: BaseException) -> str | None:
     """What this machine lacks for compiling, with the remedy."""
     return _MISSING_TOOLS.get(type(root_cause(error)).__name__)
+
+
+def is_tensor_as_number_fault(error: BaseException) -> bool:
+    return torch.__version__ < "2.13" and "PendingUnbackedSymbolNotFound" in str(error)
 
 
 def is_recompile_limit(error: BaseException) -> bool:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,15 @@ capture_lock = threading.RLock()
 
 def clear_cublas_workspaces() -> None:
     _C._cuda_clearCublasWorkspaces()
+
+
+def abandon_capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> None:
+    """Ending a spoilt capture raises, perhaps before the allocator has been told that it is over."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        with suppress(RuntimeError):
+            _C._cuda_endAllocateToPool(device.index, pool)
 
 
 def raw_stream() -> int:
@@ -31,3 +40,36 @@ def spare_generator_state(device: torch.device) -> Iterator[None]:
         yield
     finally:
         generator.graphsafe_set_state(real)
+
+
+def grouped_products_read_the_host(device: torch.device, dtype: torch.dtype) -> bool:
+    """`grouped_mm` has a kernel of its own only for bfloat16, from Hopper on. Elsewhere it loops over the groups."""
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
+    return device.type != "cpu" and (is_old or dtype != torch.bfloat16)
+
+
+class _CudnnAttention:
+    """torch's switch is for the whole process, so the first thread in turns it off, and the last out turns it on."""
+
+    lock = threading.Lock()
+    threads = 0
+    was_on = False
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN makes a plan for each new length in each thread, which takes far longer than a short prompt."""
+    switches, state = torch.backends.cuda, _CudnnAttention
+    with state.lock:
+        if not state.threads:
+            state.was_on = switches.cudnn_sdp_enabled() and switches.mem_efficient_sdp_enabled()
+            if state.was_on:
+                switches.enable_cudnn_sdp(False)
+        state.threads += 1
+    try:
+        yield
+    finally:
+        with state.lock:
+            state.threads -= 1
+            if state.was_on and not state.threads:
+                switches.enable_cudnn_sdp(True)

@@ -3,6 +3,8 @@
 Transformers' `capture_outputs` and the `kernels` package's `use_kernelized_func` switch between a context variable
 and a global, depending on whether Dynamo is tracing. Both go wrong across graph breaks and threads. They sit in a
 stack of other decorators, which are copied around the change. The stock functions are never modified.
+
+https://github.com/huggingface/transformers/issues/46370 would end the need for the first.
 """
 
 import inspect

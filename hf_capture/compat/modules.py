@@ -61,6 +61,13 @@ def eager_attention_of(module: nn.Module) -> Callable[..., Any] | None:
     return None
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether the module picks its experts' implementation from Transformers' registry."""
+    return "_experts_implementation" in {
+        name for layer in decorator_stack(type(module).forward) for name in layer.__code__.co_names
+    }
+
+
 def remove_stock_capture(module: nn.Module) -> None:
     """Take off the hooks that stock left behind. It installs them again when it next needs them."""
     for key, hook in list(module._forward_hooks.items()):

@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..compat.compiler import is_tensor_as_number_fault
 from ..compat.modules import compiled_module_inside
 
 P = ParamSpec("P")
@@ -46,7 +47,15 @@ def dynamic_scalars(fn: Callable[P, R], *, ints: str | Iterable[str] = ()) -> Ca
                 }
             else:
                 bound.arguments[name] = _converted(value, name in names)
-        return fn(*bound.args, **bound.kwargs)
+        try:
+            return fn(*bound.args, **bound.kwargs)
+        except RuntimeError as error:
+            if not is_tensor_as_number_fault(error):
+                raise
+            raise TypeError(
+                f"torch {torch.__version__} cannot compile a tensor in a place that takes a number, such as `alpha=`. "
+                "Write it as arithmetic, as in x + a * y, or install torch 2.13 or later."
+            ) from error
 
     return with_scalar_tensors
 

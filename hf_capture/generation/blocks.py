@@ -12,6 +12,7 @@ from ..cache.lease import Lease
 from ..cache.one_layer import NONE, WHOLE, one_layer, watching_layers
 from ..capture.collector import Collector
 from ..capture.context import this_thread
+from ..capture.editing import expect_to_fire, require_fired
 from ..capture.offers import Offers
 from ..compat import modules
 from ..compat.compiler import let_vary
@@ -35,6 +36,8 @@ class Habits(NamedTuple):
     cache_layer: int
     # Whether it takes one tensor by position and returns one, so that its hooks see no mask, cache or weights.
     is_plain: bool
+    # Whether it calls a module that is named or hooked, and that belongs to another part of the model.
+    borrows: bool = False
 
 
 class _Caller:
@@ -46,19 +49,30 @@ class _Caller:
 
 
 class PromptWatcher(_Caller):
-    def __init__(self, model: Model, habits: dict[nn.Module, Habits], cache: Any) -> None:
+    def __init__(self, model: Model, habits: dict[nn.Module, Habits], cache: Any, hooked: tuple[str, ...]) -> None:
         super().__init__(model)
+        self._paths, self._hooked = {module_at(model, path): path for path in model._capture_table.blocks}, hooked
         self._habits, self._cache = habits, cache
+        self._called: list[nn.Module] = []
 
     def call(self, module: Any, stock_call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if not module._capture_site.is_block:
+            self._called.append(module)
             return stock_call(*args, **kwargs)
+        self._called = []
         with watching_layers(self._cache) as used:
             output = stock_call(*args, **kwargs)
         used |= {self._habits[module].cache_layer} if module in self._habits else set()
         used.discard(NONE)
         layer = NONE if not used else used.pop() if len(used) == 1 else WHOLE
-        self._habits[module] = Habits(layer, len(args) <= 1 and isinstance(output, Tensor))
+        shared, inside = this_thread().collector.shared, f"{self._paths.get(module)}."
+        named = {key.partition(":")[0] for key in (*shared.channels, *shared.changes)}
+        paths = [one._capture_path or inside for one in self._called]
+        borrows = any(
+            not path.startswith(inside) and (path in named or (modules.has_user_hooks(one) and path in self._hooked))
+            for one, path in zip(self._called, paths, strict=True)
+        )
+        self._habits[module] = Habits(layer, len(args) <= 1 and isinstance(output, Tensor), borrows)
         return output
 
 
@@ -78,6 +92,7 @@ class Step(NamedTuple):
     lengths: tuple[int, ...]
     cache: Any
     lease: Lease | None
+    avoids_grouped_products: bool
 
 
 class StepCaller(_Caller):
@@ -121,6 +136,11 @@ class StepCaller(_Caller):
         block, layer = step.blocks[module], step.habits[module].cache_layer
         kwargs = {name: value for name, value in kwargs.items() if name not in block.idle_keywords}
         args, kwargs = self._within_window(block, layer, args, kwargs)
+        if step.habits[module].borrows:
+            reason = f"{block.path} calls a module of another part of the model, which is named or has a hook."
+            step.on_failure(CannotCompile(reason))
+            never_replay(reason)
+            return (stock_call or module.forward)(*args, **kwargs)
         call = _BlockCall(step, module, block, layer, collector)
         if stock_call is None:
             try:
@@ -194,9 +214,14 @@ class _BlockCall:
             return between_stretches(partial(self._offering, run, step.cache, args, kwargs))
 
         def each_step(args: Args, kwargs: Kwargs) -> Any:
+            changes = {key: self._shared.changes[key] for key in (self._block.path + key for key in self._edited)}
             untap = self._shared.tap() if self._shared.tap else lambda: None
             try:
-                return self._offering(run, step.lease.cache_for_step() if step.lease else step.cache, args, kwargs)
+                cache = step.lease.cache_for_step() if step.lease else step.cache
+                expect_to_fire(changes)
+                result = self._offering(run, cache, args, kwargs)
+                require_fired(changes)
+                return result
             finally:
                 untap()
 
@@ -207,7 +232,8 @@ class _BlockCall:
         if whole is not None:
             args = tuple(view if value is whole else value for value in args)
             kwargs = {name: view if value is whole else value for name, value in kwargs.items()}
-        offers = Offers(self._captured, self._edited, self._edit, self._shared.slot, self._with_weights)
+        avoids = self._step.avoids_grouped_products
+        offers = Offers(self._captured, self._edited, self._edit, self._shared.slot, self._with_weights, avoids)
         context = this_thread()
         outer, context.collector = context.collector, offers
         try:

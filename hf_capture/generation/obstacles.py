@@ -60,12 +60,13 @@ def survey(model: Model) -> Survey:
             own_cache = f"you have compiled {path} yourself. Leave it uncompiled: generate compiles its own step."
         if modules.has_user_hooks(module):
             with_hooks[path] = module
-            if outer is not None:
-                uncompiled.add(outer)
-            elif module not in blocks:
+            if outer is None and module not in blocks:
                 hooked.append(path)
             if modules.has_hooks_with_keywords(module) or (module not in blocks and _sees_keys(model, path, blocks)):
                 own_cache = _would_see_padding(path)
+    # Dynamo would skip a hook, in every block that holds its module.
+    hooks = set(with_hooks.values())
+    uncompiled |= {block for block in blocks if hooks and not (hooks - {block}).isdisjoint(block.modules())}
     return Survey(obstacle, blocks, uncompiled, with_hooks, tuple(hooked), own_cache)
 
 

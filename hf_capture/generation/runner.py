@@ -18,6 +18,7 @@ from ..capture.passes import Pass, Values, run_pass, stock_keywords
 from ..compat.caches import CACHE, cache_in, growing_states, past_length
 from ..compat.compile_events import Place
 from ..compat.compiler import let_vary
+from ..compat.cuda import grouped_products_read_the_host, without_cudnn_attention
 from ..compat.inductor import preparing_cpp
 from ..compiler.blocks import CompiledBlocks, StepCompiles
 from ..compiler.function import CannotCompile
@@ -31,6 +32,8 @@ from .inputs import InputNames, StaticInputs
 from .obstacles import Survey, input_obstacle, static_obstacle, survey, weights_keyword
 from .outputs import copied_out, packed
 
+# On others, Inductor launches its kernels in ways that a tape does not see.
+REPLAYING_DEVICES = ("cpu", "cuda", "meta")
 UNCOMPILED = "decoding without its compiled step"
 
 
@@ -76,8 +79,12 @@ class Runner:
 
     def prompt(self, kwargs: dict[str, Any], this: Pass) -> tuple[Any, Values]:
         """Uncompiled and over the model's own cache, so that it sees real keys only."""
-        this.caller = None if self._options is None else PromptWatcher(self._model, self._habits, cache_in(kwargs))
-        return self._forward(kwargs, this)
+        if self._options is not None:
+            this.hooked = self._look().hooked
+            this.caller = PromptWatcher(self._model, self._habits, cache_in(kwargs), this.hooked)
+        is_tuned = self._options is not None and self._model.device.type == "cuda"
+        with without_cudnn_attention() if is_tuned else nullcontext():
+            return self._forward(kwargs, this)
 
     def step(self, kwargs: dict[str, Any], this: Pass, needed: set[str]) -> tuple[Any, Values]:
         """Gives what a forward pass would. Of the pass's plan, only the `needed` keys have to be in it."""
@@ -137,7 +144,8 @@ class Runner:
         blocks = {module: block for module, block in found.blocks.items() if module in self._habits}
         compiles = StepCompiles(self._options)
         shared = (self._resources.blocks, compiles, self._note_failure, shape, lengths, cache, self._lease)
-        this.caller = StepCaller(Step(self._model, blocks, self._habits, found.uncompiled, *shared))
+        avoids = self._lease is not None and grouped_products_read_the_host(self._model.device, self._model.dtype)
+        this.caller = StepCaller(Step(self._model, blocks, self._habits, found.uncompiled, *shared, avoids))
         return self._forward({**kwargs, **weights_keyword(self._model, shape[1])}, this)
 
     def _over_own_cache(self, kwargs: dict[str, Any], this: Pass) -> tuple[Any, Values]:
@@ -159,7 +167,7 @@ class Runner:
         def step() -> Any:
             return packed(*self._with_compiled_blocks(inputs.for_forward(), this, lease.capacity))
 
-        if not self._options.replays:
+        if not self._options.replays or self._model.device.type not in REPLAYING_DEVICES:
             return step()
         results = repeated.run(step, lease.newest_states)
         if repeated.obstacle is not None:

@@ -6,7 +6,7 @@ from weakref import ref
 
 from torch import nn
 
-from ..capture.attention import ConfigView
+from ..capture.config_view import ConfigView
 from ..compat import modules
 from ..compat.decorators import has_stock_capture, uses_hub_kernels
 from ..points.model import Model
@@ -81,7 +81,7 @@ def _install_site(module: nn.Module, site: Site, may_turn_eager: bool) -> None:
     ):
         keep_twin(module, twin_of(stock, Tapped, rebuilt))
     config = vars(module).get("config")
-    if site.weight_points and config is not None and not isinstance(config, ConfigView):
+    if (site.weight_points or modules.is_experts(module)) and config is not None and not isinstance(config, ConfigView):
         vars(module)["config"] = ConfigView(config, may_turn_eager)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from ..capture.checkpointing import checkpoint_property
 from ..capture.context import this_thread
 from ..capture.scope import collecting
-from ..compat.compiler import at_trace_time, inlined_only, tracing_lock
+from ..compat.compiler import at_trace_time_on_model, inlined_only, tracing_lock
 from ..compat.decorators import forward_owners, needs_rebuilding, rebuild, with_own_code
 from ..compat.modules import CHECKPOINT_FUNCTION, compiled_module_inside, refresh_compiled_wrapper, set_class
 from ..points.paths import module_at
@@ -37,7 +37,10 @@ class Root(Checkpointing):
 
 
 class Tapped(Checkpointing):
-    """Taps `__call__`, not a hook, so that the value is the one that the next module gets, after every user hook."""
+    """Taps `__call__`, not a hook, so that the value is the one that the next module gets, after every user hook.
+
+    Dynamo would also skip a hook that is added after compiling: https://github.com/pytorch/pytorch/pull/138942
+    """
 
     _capture_site = Site()
     _capture_path: str | None = None
@@ -76,7 +79,7 @@ def _do_nothing() -> None:
     pass
 
 
-@at_trace_time
+@at_trace_time_on_model
 def _tap_for_good(model: nn.Module, paths: tuple[str, ...]) -> None:
     _borrow(model, paths, for_good=True)
 

@@ -26,7 +26,8 @@ def mark_blocks(model: nn.Module, sites: dict[nn.Module, Site], paths: dict[nn.M
     for block in _blocks_in(model, sites):
         sites[block].is_block = True
         inside = [module for module in block.modules() if module is not block and module in sites]
-        for module in inside:
+        # A module that blocks share belongs to the first.
+        for module in (one for one in inside if paths[one].startswith(f"{paths[block]}.")):
             sites[module].inner_path = paths[module].removeprefix(paths[block])
         for child in map(compiled_module_inside, block.children()):
             sites[child].is_offered = _has_parts(child) and not type(child).__module__.startswith("torch.")

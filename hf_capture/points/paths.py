@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..compat.compiler import at_trace_time
+from ..compat.compiler import at_trace_time_on_model
 from ..compat.modules import compiled_module_inside, is_compiled_wrapper, plain_path
 from ..trace.trace import in_words
 from .blocks import CONTAINERS
@@ -63,7 +63,7 @@ def pick(point: str, layers: tuple[int, ...], numbers: Sequence[int], depth: int
     return tuple(number in chosen for number in numbers)
 
 
-@at_trace_time
+@at_trace_time_on_model
 def _matching(model: Model, pattern: str, layers: tuple[int, ...] | None) -> tuple[tuple[Any, ...], ...]:
     outputs = [point for point in model._capture_table.points.values() if point.slot == OUTPUT]
     points = [point for point in outputs if _matches(pattern, point.module)]

@@ -5,12 +5,12 @@ This uses `torch.cuda.CUDAGraph` directly, because Inductor's graph trees share 
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ..compat.cuda import capture_lock, clear_cublas_workspaces, spare_generator_state
+from ..compat.cuda import abandon_capture, capture_lock, clear_cublas_workspaces, spare_generator_state
 
 
 class Recorder(Protocol):
@@ -24,20 +24,24 @@ class CudaRecorder:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._latest: Any = None
+        self._pool = torch.cuda.graph_pool_handle()
+        # A pool lasts only as long as some graph of it does.
+        self._latest: torch.cuda.CUDAGraph | None = None
 
     def capture(self, run: Callable[[], object]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        pool = None if self._latest is None else self._latest.pool()
         with capture_lock, torch.cuda.device(self._device), torch.cuda.stream(self._stream), _own_workspace():
             # While a generator's state is in a capture, no other thread can sample from it. If the capture fails, none
             # ever can again: https://github.com/pytorch/pytorch/issues/171263
             with spare_generator_state(self._device):
-                graph.capture_begin(pool, capture_error_mode="thread_local")
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 run()
-            finally:
-                graph.capture_end()
+            except BaseException:
+                abandon_capture(graph, self._device, self._pool)
+                self._pool = torch.cuda.graph_pool_handle()
+                raise
+            graph.capture_end()
         self._latest = graph
         return graph.replay
 

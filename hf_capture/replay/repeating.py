@@ -14,7 +14,8 @@ from .replay import Recording, Replay
 from .snapshot import Snapshot
 from .tape import Tape
 
-MAX_RECORDINGS = 64
+# The most recordings to keep, and the most bytes that their buffers may take on a CPU and on a GPU.
+MAX_RECORDINGS, MAX_CPU_BYTES, MAX_GPU_BYTES = 64, 64 * 2**20, 2**30
 # After this many steps in a row that differ for no known reason, no more tapes are made.
 MAX_MISMATCHES = 3
 
@@ -35,8 +36,12 @@ class Recordings:
 
     def add(self, signature: Hashable, recording: Recording | str) -> None:
         self._held[signature] = recording
-        if len(self._held) > MAX_RECORDINGS:
+        most = MAX_CPU_BYTES if self.device.type == "cpu" else MAX_GPU_BYTES
+        while len(self._held) > MAX_RECORDINGS or (len(self._held) > 1 and self._bytes() > most):
             self._held.popitem(last=False)
+
+    def _bytes(self) -> int:
+        return sum(one.buffer.nbytes for one in self._held.values() if isinstance(one, Recording))
 
 
 class RepeatedStep:

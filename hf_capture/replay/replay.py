@@ -50,7 +50,9 @@ class Replay:
             elif entry.kind in (OPERATOR, KERNEL):
                 stretches[-1].append(entry)
         self._latest_inputs: list[object] = [None] * len(self._inputs)
-        self._stretches = recording.graphs or [partial(_run_all, list(map(self._call, one))) for one in stretches]
+        self._stretches = recording.graphs or [
+            partial(_run_all, list(map(self._call, one))) if one else _do_nothing for one in stretches
+        ]
         self._outputs: list[Tensor] = self._bound(tape.outputs)
 
     def __call__(self) -> list[Tensor]:
@@ -77,7 +79,7 @@ class Replay:
         self._refresh_inputs()
         for number, stretch in enumerate(self._stretches):
             if recorder is not None:
-                self._stretches[number] = stretch = recorder.capture(stretch)
+                self._stretches[number] = stretch = _do_nothing if stretch is _do_nothing else recorder.capture(stretch)
                 self._recording.graphs.append(stretch)
             stretch()
             if number < len(self.callbacks):
@@ -112,6 +114,10 @@ class Replay:
             start = self._recording.offsets[value.memory] // value.dtype.itemsize + value.offset
             tensor = self._tensors[value] = self._typed[value.dtype].as_strided(value.shape, value.strides, start)
         return tensor
+
+
+def _do_nothing() -> None:
+    """The stretch between two callbacks may be empty, and a CUDA graph may not."""
 
 
 def _run_all(calls: list[Run]) -> None:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..compat.compiler import at_trace_time, inlined_only
+from ..compat.compiler import at_trace_time_on_model, inlined_only
 from ..points.model import Model
 from ..points.paths import module_at, points_matching
 from ..points.point import Point
@@ -83,7 +83,7 @@ def _check(edit: Edit, side: str | None, heads: int | None, generating: bool) ->
             )
 
 
-@at_trace_time
+@at_trace_time_on_model
 def _find_points(model: Model, pattern: str, with_heads: bool) -> tuple[Any, ...]:
     """Each point that matches, and the widths that its value may have."""
     table, found = model._capture_table, []

@@ -100,7 +100,7 @@ def _declared(
             wanted = pick(key, select.layers, layout.numbers, layout.depth)
         series = series_for(key, field.side, select, layout.numbers, in_output)
         if select.heads is not None and field.heads is not None:
-            series = series._replace(heads=tuple(checked_heads(key, select.heads, field.heads)))
+            series = series.changed(heads=tuple(checked_heads(key, select.heads, field.heads)))
         wants.append(Capture(series, point, select, route, wanted, field.heads, field.width, False, is_registered))
     return wants
 
@@ -129,7 +129,7 @@ def _undeclared(model: Model, point: str, asked: Asked, generating: bool) -> lis
 def _of_module(point: Point, select: Select) -> Capture:
     if point.side is None and select.tokens != "all":
         raise ValueError(f"{point.key} does not read the text's tokens, so it takes only tokens='all'.")
-    series = series_for(point.key, point.side, select, None, False)._replace(member="captured")
+    series = series_for(point.key, point.side, select, None, False).changed(member="captured")
     return Capture(series, point.key, select, "channel", None, None, None, point.is_logits, False, point.module)
 
 

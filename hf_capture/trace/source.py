@@ -22,6 +22,10 @@ class Series(NamedTuple):
     # False for a module's output that turned out not to be [batch, tokens, ...].
     follows_tokens: bool = True
 
+    def changed(self, **changes: Any) -> "Series":
+        """As `_replace`, whose result torch 2.11 cannot carry across a graph break."""
+        return Series(*[changes.get(name, value) for name, value in zip(Series._fields, self, strict=True)])
+
     def numbers_for(self, values: Sized) -> Sequence[int]:
         """Layers that are shared, or that the model does not declare, are numbered in order."""
         return self.layers if self.layers is not None and len(self.layers) == len(values) else range(len(values))

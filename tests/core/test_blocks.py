@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -158,3 +159,33 @@ def test_each_compile_is_announced():
     finally:
         logging.getLogger("hf_capture").removeHandler(handler)
     assert len(said) == 2 and "LlamaDecoderLayer" in said[0] and "self_attn:head_outputs" in said[1]
+
+
+@pytest.mark.parametrize("by", ["edit", "hook"])
+def test_a_module_that_two_blocks_share_is_changed_in_both(by):
+    pair, path = Pair.tiny(), "model.layers.0.mlp"
+    for model in (pair.ours, pair.stock):
+        model.model.layers[2].mlp = model.model.layers[0].mlp
+    pair.check_generate(prompt(7))
+    if by == "hook":
+        pair.ours.get_submodule(path).register_forward_hook(lambda module, args, output: output + VECTOR)
+    pair.stock.get_submodule(path).register_forward_hook(lambda module, args, output: output + VECTOR)
+    with pytest.warns(FallbackWarning, match="calls a module of") if by == "edit" else nullcontext():
+        pair.check_generate(prompt(7), False, {"edits": [Steer(path, VECTOR)] * (by == "edit")})
+
+
+def test_an_edit_that_stops_firing_in_an_uncompiled_block_is_an_error():
+    class Sometimes(torch.nn.Module):
+        def __init__(self, calls):
+            super().__init__()
+            self.inner, self.is_on = torch.nn.Tanh(), lambda: next(calls) < 5
+
+        @torch.compiler.disable
+        def forward(self, states):
+            return self.inner(states) if self.is_on() else states
+
+    pair = Pair.tiny()
+    pair.ours.model.layers[1].mlp = Sometimes(iter(range(99)))
+    with pytest.warns(FallbackWarning), pytest.raises(ValueError, match="did not run in this pass"):
+        pair.generate(prompt(7), max_new_tokens=8, edits=[Ablate("model.layers.1.mlp.inner")])
+    assert pair.steps[-1].is_replayed

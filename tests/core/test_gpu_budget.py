@@ -1,14 +1,20 @@
 """What a CPU can prove of a step's cost on a GPU."""
 
+import inspect
+from types import SimpleNamespace
+
 import pytest
 import torch
+import torch._inductor.exc
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import DynamicCache, LlamaConfig
+from transformers import CompileConfig, DynamicCache, LlamaConfig
 
-from hf_capture import Ablate, CaptureModel, Select, Steer
+from hf_capture import Ablate, CaptureModel, FallbackWarning, Select, Steer
+from hf_capture.compat.cuda import without_cudnn_attention
 from hf_capture.generation.call import Generation
 from hf_capture.replay import repeating
+from hf_capture.replay.tape import Tape
 from tests.helpers.meta import LLAMA_8B, decode
 from tests.helpers.reference import EVERYTHING, Pair
 from tests.helpers.tiny import prompt
@@ -114,3 +120,37 @@ def test_a_token_costs_one_launch_six_operators_and_no_wait(tape, monkeypatch, f
     assert len(costs) == 7
     for launches, operators in costs:
         assert launches == 1 and len(operators) <= 6 and torch.ops.aten._local_scalar_dense.default not in operators
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@torch.no_grad()
+def test_experts_avoid_the_grouped_product_where_it_would_read_the_host(dtype, monkeypatch):
+    seen, operator = set(), Tape.operator
+    monkeypatch.setattr(Tape, "operator", lambda tape, one, *given: seen.add(str(one)) or operator(tape, one, *given))
+    model, cache = Pair.tiny("mixtral").ours.to("meta", dtype), DynamicCache()
+    for layer in range(3):
+        cache.update(*[torch.empty(2, 2, 9, 8, device="meta", dtype=dtype)] * 2, layer)
+    decode(model, cache, 2, [9, 10, 11], 20)
+    assert steps_of(model)[-1].is_replayed and "aten.bmm.default" in seen and not any("grouped" in one for one in seen)
+
+
+def test_cudnn_attention_is_back_on_when_the_last_prompt_ends_in_any_order():
+    first, second = without_cudnn_attention(), without_cudnn_attention()
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    second.__exit__(None, None, None)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"), [("TritonMissing", "Install the triton"), ("GPUTooOldForTriton", "too old")]
+)
+def test_what_the_machine_lacks_is_not_blamed_on_the_model(error, remedy):
+    def lacking(graph, example_inputs):
+        kind, frame = getattr(torch._inductor.exc, error), inspect.currentframe()
+        raise kind(frame) if error == "TritonMissing" else kind(SimpleNamespace(name="K80", major=3, minor=7), frame)
+
+    pair = Pair.tiny()
+    with pytest.warns(FallbackWarning, match=remedy):
+        pair.check_generate(prompt(7), compiled=False, ours_only={"compile_config": CompileConfig(backend=lacking)})
+    assert not pair.ours.compile_report().graph_breaks

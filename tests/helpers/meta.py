@@ -43,9 +43,9 @@ def cache_like(real, batch, length):
     return cache
 
 
-def decode(model, cache, batch, lengths, max_length, **asking):
+def decode(model, cache, batch, lengths, max_length, backend="eager", **asking):
     """Runs a step at each of the lengths."""
-    config = GenerationConfig(max_length=max_length, compile_config=CompileConfig(backend="eager", fullgraph=True))
+    config = GenerationConfig(max_length=max_length, compile_config=CompileConfig(backend=backend, fullgraph=True))
     runner = Runner(model, state_of(model).resources, config, lambda: None, None)
     blocks = [path for path in model._capture_table.blocks if "encoder" not in path and "vision" not in path]
     runner._habits = {module_at(model, path): Habits(index, True) for index, path in enumerate(blocks)}

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -34,7 +36,10 @@ def test_a_number_does_not_change_the_dtype_that_eager_code_gives(dtype):
 
 def test_alpha():
     x = torch.arange(3.0)
-    check(lambda x, a: torch.add(x, x, alpha=a), *[(x, value / 4) for value in range(10)])
+    calls = [(x, value / 4) for value in range(10)]
+    with pytest.raises(TypeError, match=r"x \+ a \* y") if torch.__version__ < "2.13" else nullcontext():
+        check(lambda x, a: torch.add(x, x, alpha=a), *calls)
+    check(lambda x, a: x + a * x, *calls)
 
 
 def test_keywords_defaults_and_containers_with_inductor():
