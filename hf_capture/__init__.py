@@ -7,6 +7,8 @@ The names in `__all__` are the public interface, and every subpackage is private
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .compat.old_pickles import forward_old_modules
+
 if TYPE_CHECKING:
     from .compiler.notices import FallbackError, FallbackWarning
     from .compiler.report import CompileReport
@@ -67,6 +69,8 @@ _MODULE_OF = {
     "register_points": ".points.registry",
     "watch_compile": ".compiler.watching",
 }
+
+forward_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -82,8 +82,8 @@ def test_points(command, folder):
 
 def test_doctor(command, folder):
     status, out, _ = command("doctor", folder, "--backend", "eager")
-    assert status == 0 and [line.split()[0] for line in out.splitlines()] == ["ok"] * 5
-    assert "1 graph, 0 graph breaks" in out
+    assert status == 0 and [line.split()[0] for line in out.splitlines()] == ["ok"] * 6
+    assert "1 graph, 0 graph breaks" in out and "of 12 drawn calls equal the reference" in out
 
 
 def test_doctor_fails_when_the_step_cannot_be_compiled(command, folder):

@@ -14,7 +14,7 @@ import torch
 from transformers import DynamicCache, LlamaConfig
 
 from hf_capture import CaptureModel
-from tests.helpers.meta import LLAMA_8B, decode
+from utils.meta_device import LLAMA_8B, decode
 
 H100 = SimpleNamespace(
     name="NVIDIA H100",

@@ -65,7 +65,7 @@ class _GpuKernel:
 
 
 @cache
-def preparing_cpp() -> threading.Thread:
+def preparing_cpp() -> None:
     """Inductor probes the processor and precompiles its headers before a first kernel. That can run beside Dynamo.
 
     The probes take seconds, so a note in the compile cache says when all of them have passed before.
@@ -75,10 +75,10 @@ def preparing_cpp() -> threading.Thread:
     compiler = shutil.which(os.environ.get("CXX", "g++"))
     case = repr((processor_name(), torch.__version__, compiler, compiler and os.stat(compiler).st_mtime))
     note = Path(compile_cache_folder(), "hf_capture", f"probed-{hashlib.sha256(case.encode()).hexdigest()[:32]}")
-    is_probed = note.exists()
-    if is_probed:
+    if note.exists():
         with config.patch({"cpp.vec_isa_ok": True}):
             cpu_vec_isa.valid_vec_isa_list()
+        return
 
     def prepare() -> None:
         # The real compile meets the same fault, and reports it.
@@ -93,6 +93,4 @@ def preparing_cpp() -> threading.Thread:
                 note.parent.mkdir(parents=True, exist_ok=True)
                 note.touch()
 
-    thread = threading.Thread(target=None if is_probed else prepare, name="hf_capture prepares the C++ compiler")
-    thread.start()
-    return thread
+    threading.Thread(target=prepare, name="hf_capture prepares the C++ compiler").start()

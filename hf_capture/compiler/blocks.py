@@ -32,18 +32,14 @@ class _Graphs:
         self.newest = CompiledFunction(run_block, options)
         self.serving: WeakKeyDictionary[nn.Module, CompiledFunction] = WeakKeyDictionary()
         self.untraceable: WeakKeyDictionary[nn.Module, tuple[Any, ...]] = WeakKeyDictionary()
+        self.compiler_failure: str | None = None
 
 
 class CompiledBlocks:
     def __init__(self) -> None:
         self.log = CompileLog()
         self._graphs: OrderedDict[tuple[type, Variant], _Graphs] = OrderedDict()
-        # For each set of options, why the compiler itself does not work.
-        self._failures: dict[str, str] = {}
         self._lock = threading.Lock()
-
-    def compiler_failure(self, options: CompileOptions) -> str | None:
-        return self._failures.get(options.identity)
 
     def forget(self, *, graphs_too: bool) -> None:
         """The model has changed, so a block that could not be traced gets another try."""
@@ -61,8 +57,8 @@ class CompiledBlocks:
             self._graphs.move_to_end(key)
             if len(self._graphs) > MAX_VARIANTS:
                 self._graphs.popitem(last=False)
-        if step.options_identity in self._failures:
-            raise CannotCompile(self._failures[step.options_identity])
+        if graphs.compiler_failure is not None:
+            raise CannotCompile(graphs.compiler_failure)
         if block in graphs.untraceable:
             raise CannotCompile(*graphs.untraceable[block])
         while True:
@@ -70,14 +66,14 @@ class CompiledBlocks:
             try:
                 return function(_BlockCompile(self, step, key), block, *inputs)
             except LimitReached:
-                del graphs.serving[block]
+                graphs.serving.pop(block, None)
                 if function is graphs.newest:
                     graphs.newest = CompiledFunction(run_block, step.options)
                     if not function.compile_ids:
                         raise CannotCompile("torch._dynamo.config.recompile_limit allows no compile.") from None
             except CannotCompile as failure:
                 if failure.graph_break is None:
-                    self._failures[step.options_identity] = str(failure)
+                    graphs.compiler_failure = str(failure)
                 else:
                     graphs.untraceable[block] = (str(failure), failure.graph_break)
                 raise

@@ -70,7 +70,7 @@ class Runner:
         self._noted: set[str] = set()
         if not config.disable_compile:
             self._options = CompileOptions.resolve(asked.backend, asked.mode, asked.options, asked.dynamic)
-            self.stop_compiling(resources.blocks.compiler_failure(self._options) or self._look().compile_obstacle)
+            self.stop_compiling(self._look().compile_obstacle)
         # Whoever turns compiling off, or picks another backend, gets stock's kernels.
         is_tuned = self._options is not None and self._options.backend == "inductor" and model.device.type == "cpu"
         self._kernels: AbstractContextManager[Any] = fastest_linears(model) if is_tuned else nullcontext()
@@ -137,15 +137,25 @@ class Runner:
 
     def _with_compiled_blocks(self, kwargs: dict[str, Any], this: Pass, keys: int) -> tuple[Any, Values]:
         assert self._options is not None
-        found, cache = self._look(), cache_in(kwargs)
+        model, found = self._model, self._look()
         shape = self._names.shape_in(kwargs) or (1, 1)
         encoded = getattr(kwargs.get("encoder_outputs"), "last_hidden_state", None)
-        lengths = (keys,) if encoded is None else (keys, encoded.shape[1])
-        blocks = {module: block for module, block in found.blocks.items() if module in self._habits}
-        compiles = StepCompiles(self._options)
-        shared = (self._resources.blocks, compiles, self._note_failure, shape, lengths, cache, self._lease)
-        avoids = self._lease is not None and grouped_products_read_the_host(self._model.device, self._model.dtype)
-        this.caller = StepCaller(Step(self._model, blocks, self._habits, found.uncompiled, *shared, avoids))
+        step = Step(
+            model=model,
+            blocks={module: block for module, block in found.blocks.items() if module in self._habits},
+            habits=self._habits,
+            uncompiled=found.uncompiled,
+            compiled=self._resources.blocks,
+            compiles=StepCompiles(self._options),
+            on_failure=self._note_failure,
+            shape=shape,
+            lengths=(keys,) if encoded is None else (keys, encoded.shape[1]),
+            cache=cache_in(kwargs),
+            lease=self._lease,
+            avoids_grouped_products=self._lease is not None
+            and grouped_products_read_the_host(model.device, model.dtype),
+        )
+        this.caller = StepCaller(step)
         return self._forward({**kwargs, **weights_keyword(self._model, shape[1])}, this)
 
     def _over_own_cache(self, kwargs: dict[str, Any], this: Pass) -> tuple[Any, Values]:

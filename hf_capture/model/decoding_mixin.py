@@ -74,6 +74,7 @@ class DecodingMixin:
 
         Nothing is computed ahead, and no step is kept. Leaving the loop stops decoding and frees the cache.
         """
+        state_of(self).keep_installed(self)
         _require_streamable(self, _settings(self, kwargs.get("generation_config"), kwargs))
         args = () if inputs is None else (inputs,)
         return steps_of(lambda listener: self.generate(*args, **kwargs, **{_LISTENER: listener}), self.device)
@@ -105,6 +106,7 @@ class DecodingMixin:
         return self.__call__ if _decoding(self) else super().get_compiled_call(*args, **kwargs)  # type: ignore[misc]
 
     def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state_of(self).keep_installed(self)
         _require_nothing_of_ours(self, "generate_batch", kwargs)
         return super().generate_batch(*args, **kwargs)  # type: ignore[misc]
 

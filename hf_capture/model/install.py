@@ -6,7 +6,7 @@ from weakref import ref
 
 from torch import nn
 
-from ..capture.config_view import ConfigView
+from ..capture.attention import ConfigView
 from ..compat import modules
 from ..compat.decorators import has_stock_capture, uses_hub_kernels
 from ..points.model import Model

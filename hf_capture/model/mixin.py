@@ -93,10 +93,10 @@ class CaptureMixin(DecodingMixin, Root):
             set_class(self, twin_of(stock, CaptureMixin, False))
             return
         model_class: Any = type(self)
-        inherited, earlier = rebuild(super().forward.__func__, collecting), model_class._capture_inherited_forward  # type: ignore[misc]
-        if model_class._capture_inherited_from is not super().forward.__func__:  # type: ignore[misc]
-            model_class._capture_inherited_from = super().forward.__func__  # type: ignore[misc]
-            model_class._capture_inherited_forward = inherited
+        stock_forward = super(CaptureMixin, model_class).forward  # type: ignore[misc]
+        if model_class._capture_inherited_from is not stock_forward:
+            earlier, inherited = model_class._capture_inherited_forward, rebuild(stock_forward, collecting)
+            model_class._capture_inherited_from, model_class._capture_inherited_forward = stock_forward, inherited
             if model_class._capture_forward is earlier:
                 model_class._capture_forward, model_class.forward = inherited, _capturing_forward(inherited)
 

@@ -6,6 +6,7 @@ It uses hf_capture's public names alone, so that it can also be pointed at an ea
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,8 @@ class Tester:
     @torch.no_grad()
     def check(self, case: Draw) -> None:
         """Raises `AssertionError` for a wrong result, and `Refused` for a clear refusal."""
+        # After virtual tokens a capture takes no selection of tokens, and that refusal would hide the edit.
+        case = replace(case, tokens="all") if self._virtual and case.call != "forward" else case
         inputs = self._inputs(case)
         try:
             oracle = Oracle(self._bases[1], case.point, inputs["input_ids"].shape[1], self._virtual)

@@ -15,9 +15,9 @@ from hf_capture.compat.cuda import without_cudnn_attention
 from hf_capture.generation.call import Generation
 from hf_capture.replay import repeating
 from hf_capture.replay.tape import Tape
-from tests.helpers.meta import LLAMA_8B, decode
 from tests.helpers.reference import EVERYTHING, Pair
 from tests.helpers.tiny import prompt
+from utils.meta_device import LLAMA_8B, decode
 from utils.steps import steps_of
 
 # In each bucket up to 1,000 tokens: two steps that may be guarded, and a third.

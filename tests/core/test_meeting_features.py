@@ -201,7 +201,12 @@ def test_export_with_captures(strict):
     assert_same_outputs(out, pair.stock(**inputs), inputs["attention_mask"])
 
 
-def test_ctrl_c_in_a_stream_does_not_wait_for_the_step(llama):
+def test_ctrl_c_in_a_stream_does_not_wait_for_the_step(llama, request):
+    # A process that was started in the background ignores the signal.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+
     def endless(value):
         os.kill(os.getpid(), signal.SIGINT)
         for _ in range(3000):

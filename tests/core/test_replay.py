@@ -110,7 +110,9 @@ def test_a_change_between_steps_takes_effect_at_the_next(change):
             options |= {"max_new_tokens": 12, "logits_processor": [meddling], "return_dict_in_generate": True}
             outs.append(call(prompt(7), **options))
     assert_same_outputs(*outs)
-    assert pair.steps[4].is_replayed and not pair.steps[5].is_replayed and pair.steps[-1].compiled >= 2
+    # A replay reads weights where they are.
+    assert pair.steps[4].is_replayed and pair.steps[5].is_replayed == (change == "copied weights")
+    assert pair.steps[-1].compiled >= 2
 
 
 @pytest.mark.parametrize("kind", ["number", "tensor"])

@@ -12,9 +12,9 @@ from hf_capture import CaptureModel, Select
 from hf_capture.compat.caches import CACHE
 from hf_capture.testing import assert_capture_matches, assert_no_graph_breaks
 from hf_capture.testing.comparing import assert_same_outputs
-from tests.helpers.meta import cache_like, decode
 from tests.helpers.reference import EVERYTHING, Pair
 from tests.helpers.tiny import prompt
+from utils.meta_device import cache_like, decode
 from utils.steps import steps_of
 from utils.tiny_models import build, tiny_config
 

@@ -3,6 +3,9 @@
 Transformers' loop reads the device, so this drives our runner itself.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 from transformers import CompileConfig, DynamicCache, EncoderDecoderCache, GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
@@ -27,7 +30,7 @@ LLAMA_8B = {
 }
 
 
-def cache_like(real, batch, length):
+def cache_like(real: Any, batch: int, length: int) -> Any:
     """A bfloat16 meta cache with the layout of a real one."""
     if isinstance(real, EncoderDecoderCache):
         parts = (real.self_attention_cache, real.cross_attention_cache)
@@ -43,7 +46,9 @@ def cache_like(real, batch, length):
     return cache
 
 
-def decode(model, cache, batch, lengths, max_length, backend="eager", **asking):
+def decode(
+    model: Any, cache: Any, batch: int, lengths: Iterable[int], max_length: int, backend: Any = "eager", **asking: Any
+) -> None:
     """Runs a step at each of the lengths."""
     config = GenerationConfig(max_length=max_length, compile_config=CompileConfig(backend=backend, fullgraph=True))
     runner = Runner(model, state_of(model).resources, config, lambda: None, None)
@@ -52,7 +57,7 @@ def decode(model, cache, batch, lengths, max_length, backend="eager", **asking):
     plan = resolve(model, read_request(asking, ()), generating=True)
     plan = Transcript(model, plan, torch.ones(batch, 1), rows_are_final=True).step_plan(range(1, 2))
     ids = torch.zeros(batch, 1, dtype=torch.long, device="meta")
-    kwargs = {"input_ids": ids, CACHE: cache, "use_cache": True, "return_dict": True}
+    kwargs: dict[str, Any] = {"input_ids": ids, CACHE: cache, "use_cache": True, "return_dict": True}
     if model.config.is_encoder_decoder:
         width = model.config.hidden_size
         states = torch.empty(batch, cache.get_seq_length(), width, device="meta", dtype=model.dtype)

@@ -1,0 +1,33 @@
+"""Pickles name the module of each class. This keeps those that release 0.1.0 wrote loading."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+# For each module that is gone: where each of its pickled names is now.
+_MOVED = {
+    "capture.edits": {name: f"request.edits:{name}" for name in ("Ablate", "Patch", "Steer")},
+    "capture.fields": {"Field": "points.point:Named", "Layout": "points.point:Layout"},
+    "capture.registry": {"Tap": "points.point:Tap"},
+    "capture.select": {"Select": "request.select:Select"},
+    # A model's first call replaces these.
+    "capture.sites": {"Site": "points.point:Site", "RootSite": "points.point:Site", "Sizes": "points.table:Sizes"},
+    "capture.taps": {name: f"model.twins:{name}" for name in ("Tapped", "_new_twin")},
+    "runtime": {},
+    "runtime.report": {name: f"compiler.report:{name}" for name in ("CompileReport", "Finding")},
+}
+
+
+class _Forwarding(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        moved = _MOVED[self.__name__.removeprefix("hf_capture.")]
+        if name not in moved:
+            raise AttributeError(name)
+        module, _, attribute = moved[name].partition(":")
+        return getattr(import_module(f"hf_capture.{module}"), attribute)
+
+
+def forward_old_modules() -> None:
+    for name in _MOVED:
+        sys.modules.setdefault(f"hf_capture.{name}", _Forwarding(f"hf_capture.{name}"))
