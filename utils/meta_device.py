@@ -20,7 +20,7 @@ from hf_capture.points.paths import module_at
 from hf_capture.request.keywords import read_request
 from hf_capture.request.plan import resolve
 
-LLAMA_8B = {
+LLAMA_8B: dict[str, Any] = {
     "vocab_size": 128256,
     "hidden_size": 4096,
     "intermediate_size": 14336,

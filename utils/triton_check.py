@@ -36,7 +36,8 @@ def block_graph(batch: int) -> tuple[Any, list[Any]]:
         config = LlamaConfig(**LLAMA_8B | {"num_hidden_layers": 1})
         model = CaptureModel.from_config(config, dtype=torch.bfloat16).eval()
     cache, found = DynamicCache(), []
-    cache.update(*[torch.empty(batch, 8, 64, 128, device="meta", dtype=torch.bfloat16)] * 2, 0)
+    states = torch.empty(batch, 8, 64, 128, device="meta", dtype=torch.bfloat16)
+    cache.update(states, states, 0)
 
     def keep(graph: Any, inputs: Any) -> Any:
         found.append((graph, [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]))
@@ -57,7 +58,7 @@ def wrapper_code(graph: Any, examples: list[Any]) -> str:
     def stop(lowering: Any) -> None:
         raise Generated(lowering.codegen()[0].value)
 
-    mode = next(one.fake_mode for one in examples if isinstance(one, torch.Tensor))
+    mode = next(one.fake_mode for one in examples if hasattr(one, "fake_mode"))
     with mode:
         inputs = [
             torch.empty_strided(one.shape, one.stride(), dtype=one.dtype, device="cuda:0")

@@ -53,7 +53,7 @@ class PromptWatcher(_Caller):
         super().__init__(model)
         self._paths, self._hooked = {module_at(model, path): path for path in model._capture_table.blocks}, hooked
         self._habits, self._cache = habits, cache
-        self._called: list[nn.Module] = []
+        self._called: list[Any] = []
 
     def call(self, module: Any, stock_call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if not module._capture_site.is_block:

@@ -24,7 +24,8 @@ class Series(NamedTuple):
 
     def changed(self, **changes: Any) -> "Series":
         """As `_replace`, whose result torch 2.11 cannot carry across a graph break."""
-        return Series(*[changes.get(name, value) for name, value in zip(Series._fields, self, strict=True)])
+        values: list[Any] = [changes.get(name, value) for name, value in zip(Series._fields, self, strict=True)]
+        return Series(*values)
 
     def numbers_for(self, values: Sized) -> Sequence[int]:
         """Layers that are shared, or that the model does not declare, are numbered in order."""
