@@ -73,4 +73,4 @@ def test_bert_base_in_one_graph():
     pair = pair_of("google-bert/bert-base-uncased")
     compiled = torch.compile(pair.ours, backend=pair.backend, fullgraph=True)
     pair.check_forward(tokenized("google-bert/bert-base-uncased", "right"), compiled)
-    assert pair.compiled_steps == 1
+    assert len(pair.backend.runs) == 1
