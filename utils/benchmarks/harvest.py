@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from utils.benchmark import hardware, positive
+from utils.benchmarks.generating import hardware, positive
 from utils.benchmarks.worker import MIB
 from utils.benchmarks.workloads import CHECKPOINT, TEXT
 

@@ -13,7 +13,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from utils.benchmark import hardware, positive
+from utils.benchmarks.generating import hardware, positive
 from utils.benchmarks.worker import MIB, peak_resident_mib
 from utils.benchmarks.workloads import CHECKPOINT, TEXT
 

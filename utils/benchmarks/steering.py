@@ -15,7 +15,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from utils.benchmark import hardware, positive
+from utils.benchmarks.generating import hardware, positive
 from utils.benchmarks.workloads import CHECKPOINT, TEXT
 
 STEERED, UNEDITED, HOOKED, NNSIGHT = "hf_capture, steered", "hf_capture, unedited", "stock with a hook", "nnsight"
