@@ -14,6 +14,7 @@ from .commands import command_named
 from .commands.terminal import one_line
 
 _TOKEN_WORDS = ("all", "prompt", "generated", "last_prompt", "last")
+_TOKEN_CHOICES = f"{', '.join(_TOKEN_WORDS)} or a position; several with commas between; or START:STOP"
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -35,16 +36,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _tokens(text: str) -> str | slice:
-    if text in _TOKEN_WORDS:
-        return text
+def _tokens(text: str) -> str | slice | list[str | int]:
     try:
-        bounds = [int(part) if part else None for part in text.split(":")]
+        if text.count(":") in (1, 2):
+            return slice(*(int(part) if part else None for part in text.split(":")))
+        listed = [part if part in _TOKEN_WORDS else int(part) for part in map(str.strip, text.split(","))]
     except ValueError:
-        bounds = []
-    if len(bounds) not in (2, 3):
-        raise argparse.ArgumentTypeError(f"takes {', '.join(_TOKEN_WORDS)} or START:STOP, not {text!r}")
-    return slice(*bounds)
+        raise argparse.ArgumentTypeError(f"takes {_TOKEN_CHOICES}, not {text!r}") from None
+    return text if text in _TOKEN_WORDS else listed
 
 
 def _add_selection(parser: argparse.ArgumentParser, note: str) -> None:
@@ -56,7 +55,7 @@ def _add_selection(parser: argparse.ArgumentParser, note: str) -> None:
     group.add_argument("--capture", action="append", metavar="PATTERN", help="a name that `points` lists; repeatable")
     group.add_argument("--layers", nargs="+", **layers, help="for whatever names no layers of its own")
     group.add_argument("--heads", nargs="+", type=_indices, metavar="HEAD", help="of attentions, queries, keys, values")
-    group.add_argument("--tokens", type=_tokens, default="all", help=f"{', '.join(_TOKEN_WORDS)} or START:STOP")
+    group.add_argument("--tokens", type=_tokens, default="all", help=_TOKEN_CHOICES)
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -13,10 +13,20 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..compat.decorators import with_own_code
 from ..cpu.one_query import attend_one_query
-from ..points.point import STATE_POINTS
+from ..points.point import SCORES, STATE_POINTS, WEIGHTS
 from .collector import Collector
 from .context import this_thread
-from .weights import Scoring, all_weights, blockwise_weights, grouped_matmul, selected_weights, through_selection
+from .states import passed_on
+from .weights import (
+    Scoring,
+    all_scores,
+    all_weights,
+    blockwise_weights,
+    grouped_matmul,
+    selected_weights,
+    through_selection,
+    weights_from,
+)
 
 SDPA = "hf_capture_sdpa"
 EAGER = "hf_capture_eager"
@@ -40,7 +50,9 @@ class ConfigView:
         if name == "eager":
             collector = this_thread().collector
             wants_states = collector is not None and (
-                len(collector.shared.changes) > 0 or any(collector.takes(point) for point in STATE_POINTS)
+                len(collector.shared.changes) > 0
+                or collector.shared.inspect is not None
+                or any(collector.takes(point) for point in (*STATE_POINTS, SCORES))
             )
             return EAGER if wants_states or self.may_turn_eager else name
         return SDPA if name == "sdpa" else name
@@ -65,19 +77,58 @@ class ConfigView:
 
 
 def _reporting(attention: Callable[..., Any]) -> Callable[..., Any]:
-    """Reports what goes into an attention function, and edits and reports what each head gives."""
+    """Edits and reports what goes into an attention function, its scores, and what each head gives."""
 
-    def reporting(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        output, weights = attention(module, query, key, value, *args, **kwargs)
+    def reporting(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         collector = this_thread().collector
         if collector is None:
-            return output, weights
+            return attention(module, query, key, value, attention_mask, *args, **kwargs)
+        if "attentions" not in module._capture_site.weight_points:
+            output, weights = attention(module, query, key, value, attention_mask, *args, **kwargs)
+            return collector.edit(module, "head_outputs", output), weights
+        if collector.shared.inspect is not None:
+            collector.shared.inspect(module, query, key, value, attention_mask, args, kwargs)
+        count = query.shape[2]
+        query = passed_on(collector, module, "queries", query, count)
+        key = passed_on(collector, module, "keys", key, count)
+        value = passed_on(collector, module, "values", value, count)
+
+        scores = collector.wanting((SCORES,)) if collector.takes(SCORES) else []
+        is_edited = collector.edits(module, SCORES) or collector.edits(module, WEIGHTS)
+        if is_edited or (scores and collector.shared.gradients is not None):
+            output, weights = attend_in_steps(collector, module, query, key, value, attention_mask, kwargs)
+        else:
+            if scores:
+                scoring, view = scoring_of(module, query, key, attention_mask, kwargs), scores[0].view
+                scores[0].prepared = None if view is None else selected_weights(scoring, view, all_scores)
+                collector.record(SCORES, all_scores(scoring) if view is None else None)
+            elif collector.takes(SCORES):
+                collector.record(SCORES, None)
+            output, weights = attention(module, query, key, value, attention_mask, *args, **kwargs)
+
         output = collector.edit(module, "head_outputs", output)
-        if "attentions" in module._capture_site.weight_points:
-            output = _report_states(collector, query, key, value, output)
-        return output, weights
+        is_wanted = len(collector.wanting(("head_outputs",))) > 0
+        collector.record("head_outputs", output if is_wanted else None)
+        # The model goes on from a copy, in case it changes this in place.
+        return output.clone() if is_wanted else output, weights
 
     return with_own_code(reporting)
+
+
+def attend_in_steps(
+    collector: Collector, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """With the scores and the weights on the model's path. A trial has compared this with the model's own function."""
+    scores = collector.edit(module, SCORES, all_scores(scoring_of(module, query, key, mask, kwargs)))
+    if collector.takes(SCORES):
+        collector.record(SCORES, scores)
+    weights = weights_from(scores, kwargs.get("s_aux"))
+    if (dropout := kwargs.get("dropout") or 0) > 0:
+        weights = nn.functional.dropout(weights, dropout, module.training)
+    weights = collector.edit(module, WEIGHTS, weights)
+    return grouped_matmul(weights.to(value.dtype), value).transpose(1, 2).contiguous(), weights
 
 
 def attend(
@@ -93,11 +144,11 @@ def attend(
     site, collector = module._capture_site, this_thread().collector
     kwargs.pop("output_attentions", None)
     kwargs.update(dropout=dropout, scaling=scaling)
-    scoring = _scoring(module, query, key, attention_mask, kwargs)
+    scoring = scoring_of(module, query, key, attention_mask, kwargs)
 
     # Soft-capping, sinks and the like are not in the fused kernel, so its output would be wrong too.
     if any(kwargs.get(name) is not None for name in site.eager_keywords):
-        return site.eager_attention(module, query, key, value, _additive(scoring), **kwargs)
+        return site.eager_attention(module, query, key, value, additive_mask(scoring), **kwargs)
 
     wanting = [] if collector is None else collector.wanting(site.weight_points)
     view = wanting[0].view if len(wanting) == 1 else None
@@ -114,7 +165,7 @@ def attend(
     if is_unfused or (wanting and (has_gradient or dropout > 0)):
         weights = all_weights(scoring)
         weights = nn.functional.dropout(weights, dropout) if dropout > 0 else weights
-        if has_gradient and view is not None and view.is_narrower():
+        if has_gradient and view is not None and view.is_narrower() and view.gradients is None:
             part, weights = through_selection(weights, view)
             wanting[0].prepared = view.finish(part)
         output = grouped_matmul(weights.to(value.dtype), value).transpose(1, 2).contiguous()
@@ -134,7 +185,7 @@ def attend_eagerly(
     """The model's own eager attention."""
     if module.config.may_turn_eager:
         # Whisper's `generate` switches a shared config to eager, perhaps after another thread made an `sdpa` mask.
-        attention_mask = _additive(_scoring(module, query, key, attention_mask, kwargs))
+        attention_mask = additive_mask(scoring_of(module, query, key, attention_mask, kwargs))
     return module._capture_site.eager_attention(module, query, key, value, attention_mask, *args, **kwargs)
 
 
@@ -143,35 +194,16 @@ def _may_use_operator(collector: Collector | None, query: Tensor) -> bool:
     return is_traced and query.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
 
 
-def _report_states(collector: Collector, query: Tensor, key: Tensor, value: Tensor, output: Tensor) -> Tensor:
-    slot = collector.shared.slot
-    for point, states in zip(STATE_POINTS, (query, key, value, output), strict=True):
-        if not collector.takes(point):
-            continue
-        if not collector.wanting((point,)):
-            collector.record(point, None)
-        elif point == "head_outputs":
-            collector.record(point, output)
-            # The model goes on from a copy, in case it changes this in place.
-            output = output.clone()
-        elif slot is None or point == "queries":
-            collector.record(point, states[:, :, -query.shape[2] :].transpose(1, 2).clone())
-        else:
-            # Every block offers these, also one whose keys are not the cache's, and a bad index aborts the process.
-            collector.record(point, states.index_select(2, slot.reshape(1).clamp(max=key.shape[2] - 1)).transpose(1, 2))
-    return output
-
-
-def _scoring(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Scoring:
+def scoring_of(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Scoring:
     is_causal = kwargs.get("is_causal")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     is_causal = True if mask is None and is_causal and query.shape[2] > 1 else False  # noqa: SIM210
     scale = query.shape[-1] ** -0.5 if kwargs.get("scaling") is None else kwargs["scaling"]
-    return Scoring(query, key, mask, is_causal, scale, kwargs.get("position_bias"))
+    return Scoring(query, key, mask, is_causal, scale, kwargs.get("position_bias"), kwargs.get("softcap"))
 
 
-def _additive(scoring: Scoring) -> Tensor | None:
+def additive_mask(scoring: Scoring) -> Tensor | None:
     """The mask as eager attention expects it."""
     mask, dtype = scoring.explicit_mask(), scoring.query.dtype
     if mask is None or mask.dtype != torch.bool:

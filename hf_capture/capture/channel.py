@@ -44,7 +44,7 @@ class Channel:
         return self._turn is None or self._turn.wanted
 
     @inlined_only
-    def add(self, value: Any) -> None:
+    def add(self, value: Any, scale: float = 1.0) -> None:
         self.started = True
         if self.wants_next():
             if self.prepared is not None:
@@ -52,7 +52,7 @@ class Channel:
             elif value is None:
                 self.has_gap = True
             else:
-                self._kept = (value if self.view is None else self.view.apply(value), self._kept)
+                self._kept = (value if self.view is None else self.view.apply(value, scale), self._kept)
         if self._turn is not None and self._turn.following is not None:
             self._turn = self._turn.following
 

@@ -22,6 +22,9 @@ def _checkpoint(stock_checkpoint: Callable[..., Any], function: Callable[..., An
 def _checkpoint_capturing(stock_checkpoint: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     opened = this_thread().collector
     assert opened is not None
+    if opened.shared.gradients is not None:
+        # The other kind runs without a graph, and then supports `backward` alone.
+        kwargs = {**kwargs, "use_reentrant": False}
     at_start, has_run = opened.fork(), False
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 This code runs eagerly, inside graphs and across graph breaks, and behaves the same in each.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ..compat.compiler import inlined_only
-from ..points.point import key_of
+from ..points.point import INPUT, OUTPUT, SCALED, STREAM, key_of
 from .channel import Channel
 
 Channels = dict[str, Channel]
@@ -41,7 +42,15 @@ class Shared:
         changes: The edits at each point, by its key.
         slot: Over a static cache, where this token's key and value are.
         tap: Makes the modules that were named report, until its result is called.
+        places: For the key of a point, each channel that takes its values, and the number to multiply them by.
+        gradients: If the call is differentiable.
+        writes_cache: Whether the keys and values that attention is given are those of a cache.
+        inspect: In a trial, it sees each call of an attention function.
     """
+
+    gradients: Any = None
+    writes_cache = False
+    inspect: Callable[..., None] | None = None
 
     @inlined_only
     def __init__(
@@ -53,6 +62,7 @@ class Shared:
         tap: Callable[[], Callable[[], None]] | None = None,
     ) -> None:
         self.channels, self.changes, self.slot, self.caller, self.tap = channels, changes, slot, caller, tap
+        self.places: dict[str, tuple[tuple[str, float], ...]] = {}
 
 
 class Collector:
@@ -69,13 +79,44 @@ class Collector:
     def __init__(self, own: Channels, routed: Channels, shared: Shared) -> None:
         self.own, self.routed, self.shared = own, routed, shared
 
+    @inlined_only
+    def wants_input(self, module: Any) -> bool:
+        if self.shared.gradients is not None and module._capture_site.is_block:
+            return True
+        path, changes = self.path_of(module), self.shared.changes
+        return path is not None and any(
+            key_of(path, slot) in changes or self.takes_at(module, path, slot) for slot in (STREAM, INPUT)
+        )
+
+    def enter(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A module is about to run, and its pre-hooks have. Gives the arguments that it gets."""
+        path, value = self.path_of(module), first_input(module, args, kwargs)
+        if self.shared.gradients is not None and isinstance(value, Tensor) and not value.requires_grad:
+            value = self.shared.gradients.anchored(value)
+        for slot in (STREAM, INPUT) if path is not None else ():
+            given, key = value, key_of(str(path), slot)
+            if key in self.shared.changes:
+                if not isinstance(value, Tensor):
+                    raise TypeError(f"The first input of {path} is not a tensor, so it cannot be edited.")
+                value = self.shared.changes[key].apply(value.clone() if slot == STREAM else value)
+            if self.takes_at(module, str(path), slot):
+                value = self._record_copy(key, value)
+            if slot == STREAM and value is not given:
+                value = given.copy_(value)
+        if args:
+            return (value, *args[1:]), kwargs
+        return args, {**kwargs, module._capture_first_input: value} if value is not None else kwargs
+
     def leave(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         """A module has run, and so have its hooks. Gives what its caller gets."""
         if (path := self.path_of(module)) is not None:
-            if path in self.shared.changes:
-                output = _changed(self.shared.changes[path], module, path, output)
-            if self.takes_output(module, path):
-                output = self._record_output(path, output)
+            for slot in (OUTPUT, SCALED):
+                if key_of(path, slot) in self.shared.changes:
+                    output = _changed(self.shared.changes[key_of(path, slot)], module, path, output)
+                if self.takes_at(module, path, slot):
+                    output = self._record_output(module, key_of(path, slot), output)
+        if self.shared.gradients is not None and isinstance(module, nn.Embedding) and not output.requires_grad:
+            output = self.shared.gradients.anchored(output)
         for point, element, starts_with_input in module._capture_site.taps:
             for channel in self.receivers(point) if starts_with_input else ():
                 if not channel.started:
@@ -87,10 +128,9 @@ class Collector:
     @inlined_only
     def edit(self, module: Any, slot: str, value: Tensor) -> Tensor:
         """For a value from inside a module."""
-        path = self.path_of(module) if self.shared.changes else None
-        if path is None or key_of(path, slot) not in self.shared.changes:
+        if not self.edits(module, slot):
             return value
-        return self.shared.changes[key_of(path, slot)].apply(value)
+        return self.shared.changes[key_of(str(self.path_of(module)), slot)].apply(value)
 
     @inlined_only
     def path_of(self, module: Any) -> str | None:
@@ -98,8 +138,18 @@ class Collector:
         return module._capture_path if self.shared.changes or self.shared.channels else None
 
     @inlined_only
-    def takes_output(self, module: Any, path: str) -> bool:
-        return path in self.shared.channels
+    def edits(self, module: Any, slot: str) -> bool:
+        path = self.path_of(module) if self.shared.changes else None
+        return path is not None and key_of(path, slot) in self.shared.changes
+
+    @inlined_only
+    def takes_at(self, module: Any, path: str, slot: str) -> bool:
+        return key_of(path, slot) in self.shared.places
+
+    @inlined_only
+    def record_at(self, key: str, value: Any) -> None:
+        for name, scale in self.shared.places.get(key, ()):
+            self.shared.channels[name].add(value, scale)
 
     @inlined_only
     def takes(self, key: str) -> bool:
@@ -121,7 +171,7 @@ class Collector:
 
     @inlined_only
     def receivers(self, key: str) -> list[Channel]:
-        """Also the channel of a path or a registered point, which takes values from every inner model."""
+        """Also the channel of a registered point, which takes values from every inner model."""
         outermost = self.shared.channels
         return self.channels(key) + ([outermost[key]] if key in outermost and outermost[key].from_any_depth else [])
 
@@ -129,20 +179,47 @@ class Collector:
         """One that wants the same from here on, and holds nothing."""
         groups, shared = (self.own, self.routed, self.shared.channels), self.shared
         own, routed, outermost = ({key: channel.fork() for key, channel in group.items()} for group in groups)
-        return Collector(own, routed, Shared(outermost, shared.changes, shared.slot, None, shared.tap))
+        forked = copy.copy(shared)
+        forked.channels, forked.caller = outermost, None
+        return Collector(own, routed, forked)
 
-    def _record_output(self, path: str, output: Any) -> Any:
-        """Records a copy, because models change some outputs in place."""
+    def _record_output(self, module: Any, key: str, output: Any) -> Any:
         value = output[0] if isinstance(output, tuple | list | ModelOutput) else output
+        if self.shared.gradients is not None and output is not value and _is_router(module):
+            # It has already used its logits.
+            self.record_at(key, value)
+            return output
+        passed_on = self._record_copy(key, value)
+        return output if passed_on is value else _with_first(output, passed_on)
+
+    def _record_copy(self, key: str, value: Any) -> Any:
+        """A copy, because models change some values in place. The model goes on from it, so that gradients reach it."""
         if not isinstance(value, Tensor):
-            self.record(path, value)
-            return output
-        copy = value.clone()
-        self.record(path, copy)
-        if not copy.requires_grad or not (output is value or type(output) is tuple):
-            return output
-        # The model goes on from the copy, so that gradients reach it.
-        return copy.clone() if output is value else (copy.clone(), *output[1:])
+            self.record_at(key, value)
+            return value
+        kept = value.clone() if self.shared.gradients is None else self.shared.gradients.anchored(value)
+        self.record_at(key, kept)
+        return kept.clone() if kept.requires_grad else value
+
+
+@inlined_only
+def first_input(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get(module._capture_first_input)
+
+
+@inlined_only
+def _is_router(module: Any) -> bool:
+    return any(tap.point == "router_logits" and tap.element == 0 for tap in module._capture_site.taps)
+
+
+def _with_first(output: Any, value: Tensor) -> Any:
+    if isinstance(output, Tensor):
+        return value
+    if isinstance(output, ModelOutput):
+        output[next(iter(output.keys()))] = value
+        return output
+    items = [value, *output[1:]]
+    return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
 
 
 def _changed(change: Editor, module: Any, path: str, output: Any) -> Any:
@@ -151,15 +228,12 @@ def _changed(change: Editor, module: Any, path: str, output: Any) -> Any:
     if not isinstance(output, tuple | list | ModelOutput) or not isinstance(output[0], Tensor):
         raise TypeError(f"{path} gives no tensor to edit. Name one of its parts.")
     if isinstance(output, ModelOutput):
-        output[next(iter(output.keys()))] = change.apply(output[0])
-        return output
+        return _with_first(output, change.apply(output[0]))
     site = module._capture_site
     has_siblings = any(isinstance(item, Tensor) for item in output[1:]) and not (site.is_block or site.weight_points)
-    is_router = any(tap.point == "router_logits" and tap.element == 0 for tap in site.taps)
-    if has_siblings and (is_router or change.is_discarded()):
+    if has_siblings and (_is_router(module) or change.is_discarded()):
         raise ValueError(
             f"The model does not use the first output of {path}, so an edit of it would have no effect. A router, for "
-            "one, has chosen the experts by the time that it returns its logits. Edit what the module reads."
+            f"one, has chosen the experts by the time that it returns its logits. Edit what it reads: '{path}:input'."
         )
-    items = [change.apply(output[0]), *output[1:]]
-    return type(output)(*items) if hasattr(output, "_fields") else type(output)(items)
+    return _with_first(output, change.apply(output[0]))

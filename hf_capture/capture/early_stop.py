@@ -58,8 +58,8 @@ class _CountingChannel(Channel):
     def has_all(self) -> bool:
         return self._to_come <= 0 and not self._awaits_final_norm and not self.has_gap
 
-    def add(self, value: Any) -> None:
-        super().add(value)
+    def add(self, value: Any, scale: float = 1.0) -> None:
+        super().add(value, scale)
         self._to_come -= 1
         self._stop.check()
 

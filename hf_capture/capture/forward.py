@@ -10,42 +10,66 @@ from transformers.utils import ModelOutput
 from ..compat.caches import cache_in, is_static, past_length
 from ..compat.compiler import inlined_only, is_exporting
 from ..points.model import Model
+from ..points.paths import modules_by_path
 from ..request.keywords import read_request
 from ..request.memory import estimate, require_room, require_room_for_encoder
 from ..request.placing import EditPlan, place_edits, require_rows_fit
 from ..request.plan import Capture, Plan, resolve
+from ..trace.indices import PerRow
 from ..trace.outputs import with_trace
 from ..trace.source import Source
-from ..trace.tokens import Text, chosen_by, is_everything
+from ..trace.tokens import Text, chosen_by, is_everything, parts_of, require_tokens_fit
+from .cursor import Cursor, require_positions_fit
 from .early_stop import STOP_EARLY, EarlyStop
 from .editing import changes_for
+from .gradients import Gradients
 from .passes import Pass, Values, missing, run_pass, select_late, stock_keywords
-from .terms import Cursor, require_positions_fit
 from .views import Columns, View
 
 
 def call_with_capture(model: Model, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("differentiable"):
+        return _call_differentiable(model, forward, args, kwargs)
+    return _call(model, forward, args, kwargs, None)
+
+
+@torch.compiler.disable
+def _call_differentiable(model: Model, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """A compiled graph has no gradient at a value that it goes on from."""
+    if read_request(kwargs, model._capture_table.extra_points).is_empty():
+        raise ValueError("differentiable=True gives gradients at what is captured, and nothing is. Pass capture=.")
+    gradients = Gradients()
+    given = {name: kwargs[name] for name in kwargs if name.endswith("inputs_embeds") and kwargs[name] is not None}
+    embeds = {name: gradients.anchored(one) for name, one in given.items()}
+    return _call(model, forward, args, kwargs | embeds, gradients)
+
+
+def _call(
+    model: Model, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], gradients: Gradients | None
+) -> Any:
     extras = model._capture_table.extra_points
     request = read_request(kwargs, extras)
     edits = place_edits(model, kwargs.get("edits"), generating=False)
     stops_early = kwargs.get(STOP_EARLY, False)
-    ours = ("capture", "edits", STOP_EARLY, *(f"output_{point}" for point in extras))
+    ours = ("capture", "edits", "differentiable", STOP_EARLY, *(f"output_{point}" for point in extras))
     kwargs = {name: value for name, value in kwargs.items() if name not in ours}
     if request.is_empty() and not edits:
         return run_pass(model, Pass(), lambda: forward(model, *args, **kwargs))[0]
 
-    plan = resolve(model, request, generating=False)
+    plan = resolve(model, request, generating=False, differentiable=gradients is not None)
     kwargs = {name: value for name, value in kwargs.items() if name.removeprefix("output_") not in request.outputs}
     kwargs |= stock_keywords(plan)
     as_tuple = _wants_tuple(model, kwargs)
-    if as_tuple and any(capture.series.member == "captured" for capture in plan):
-        raise ValueError("A tuple has no place for what capture or a registered point asks for. Use return_dict=True.")
+    if as_tuple and (gradients is not None or any(capture.series.member == "captured" for capture in plan)):
+        raise ValueError("A tuple has no place for a trace, or for what capture asks for. Use return_dict=True.")
     if as_tuple and any(capture.route != "stock" for capture in plan):
         kwargs["return_dict"] = True
 
     inputs = dict(zip(model._capture_parameters, args, strict=False)) | kwargs
     tensors = _token_tensors(model, inputs)
     this = _pass_for(model, plan, edits, inputs, tensors)
+    if gradients is not None:
+        this.gradients, this.hooked = gradients, _embeddings(model)
     if stops_early and EarlyStop.can_serve(plan):
         this.early_stop = EarlyStop()
     if not torch.compiler.is_dynamo_compiling():
@@ -59,8 +83,14 @@ def call_with_capture(model: Model, forward: Callable[..., Any], args: tuple[Any
                 "Use a forward that returns a ModelOutput."
             )
         return outputs
+    if gradients is not None:
+        gradients.close(found, outputs)
     outputs = _with_results(model, outputs, this, found, tensors)
     return outputs.to_tuple() if as_tuple else outputs
+
+
+def _embeddings(model: Model) -> tuple[str, ...]:
+    return tuple(path for path, module in modules_by_path(model).items() if isinstance(module, torch.nn.Embedding))
 
 
 @inlined_only
@@ -116,6 +146,9 @@ def _pass_for(model: Model, plan: Plan, edits: EditPlan, inputs: dict[str, Any],
         this.end = past + shape[1]
     if edits:
         cursor = Cursor(text, shape)
+        cursor.key_text, cursor.has_padded_keys = Text(None, tensors.get("mask")), "is_static" in tensors
+        cursor.end = None if shape is None else tensors.get("past", 0) + shape[1]
+        this.makes_cache = _makes_cache(model, inputs)
         if shape is not None:
             require_rows_fit(edits, shape[0])
             require_positions_fit(edits, cursor, shape[1])
@@ -125,8 +158,24 @@ def _pass_for(model: Model, plan: Plan, edits: EditPlan, inputs: dict[str, Any],
     return this
 
 
+@inlined_only
+def _makes_cache(model: Model, inputs: dict[str, Any]) -> bool:
+    asked = inputs.get("use_cache")
+    asked = getattr(model.config.get_text_config(), "use_cache", False) if asked is None else asked
+    return bool(asked) and not (model.training and model.is_gradient_checkpointing)
+
+
 def _columns(capture: Capture, text: Text, shape: tuple[int, int] | None) -> Columns:
-    chosen = chosen_by(capture.series.tokens, text)
+    tokens = capture.series.tokens
+    if (
+        shape is None
+        and not isinstance(tokens, str | slice)
+        and not all(isinstance(one, int) for one in parts_of(tokens))
+    ):
+        raise ValueError(f"The input does not show its tokens, so {capture.key} takes only positions or a slice.")
+    if shape is not None and not (torch.compiler.is_dynamo_compiling() and isinstance(tokens, PerRow)):
+        require_tokens_fit(tokens, "tokens", *shape)
+    chosen = chosen_by(tokens, text, None if shape is None else shape[1])
     may_check = isinstance(chosen, slice) and not torch.compiler.is_dynamo_compiling()
     if may_check and shape is not None and not torch.arange(shape[1])[chosen].numel():
         raise IndexError(f"tokens={chosen} selects nothing: the input has columns 0 to {shape[1] - 1}.")
@@ -141,7 +190,7 @@ def _require_room(model: Model, plan: Plan, this: Pass, tensors: dict[str, Any])
         return
     batch, read = this.shape
     queries = {
-        key: read if columns is None else len(range(read)[columns]) if isinstance(columns, slice) else 1
+        key: read if columns is None else len(range(read)[columns]) if isinstance(columns, slice) else columns.shape[1]
         for key, columns in this.columns.items()
     }
     # A model that declares nothing may use any of several names for one point.
@@ -177,7 +226,10 @@ def _with_results(model: Model, outputs: Any, this: Pass, found: Values, tensors
         return type(outputs)(**{**outputs, **fields})
     series = [capture.series for capture in plan if capture.key in found]
     series = [one.changed(follows_tokens=False) if one.key in this.unaligned else one for one in series]
-    return with_trace(outputs, fields, Source(tuple(series), tensors))
+    source = Source(tuple(series), tensors)
+    if this.gradients is not None:
+        source.gradients = this.gradients
+    return with_trace(outputs, fields, source)
 
 
 def stock_layout(capture: Capture, values: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compat import dispatch
+from ..points.point import SCORES, key_of
 from .channel import Channel
 from .collector import Collector, Shared
 from .context import this_thread
@@ -32,22 +33,25 @@ class Offers(Collector):
         """`captured` are the places that are not always offered. `edit` is never traced."""
         super().__init__({}, {}, Shared({}, {key: _CallOut(key) for key in edited}, slot))
         self.captured, self.edit_on_host, self.with_weights = captured, edit, with_weights
-        self.avoids_grouped_products = avoids_grouped_products
+        self.avoids_grouped_products, self.shared.writes_cache = avoids_grouped_products, True
         self.offered: list[tuple[str, Any]] = []
 
     def path_of(self, module: Any) -> str | None:
         return module._capture_site.inner_path
 
-    def takes_output(self, module: Any, path: str) -> bool:
-        return module._capture_site.is_offered or path in self.captured
+    def takes_at(self, module: Any, path: str, slot: str) -> bool:
+        return slot in module._capture_site.offers or key_of(path, slot) in self.captured
 
     def takes(self, key: str) -> bool:
-        return True
+        return key != SCORES or SCORES in self.captured
 
     def wanting(self, keys: tuple[str, ...]) -> list[Channel]:
         return [Channel(None) for key in keys[:1] if self.with_weights or not key.endswith(_WEIGHTS)]
 
     def record(self, key: str, value: Any) -> None:
+        self.offered.append((key, value))
+
+    def record_at(self, key: str, value: Any) -> None:
         self.offered.append((key, value))
 
 

@@ -4,19 +4,22 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..compat.caches import is_static
+from ..compat.caches import is_static, self_attention_part
 from ..compat.compiler import inlined_only
+from ..points.finding import require_exact
 from ..points.model import Model
 from ..points.paths import pick
-from ..points.point import CACHED_POINTS, PASSED_BY_HAND, STANDARD_POINTS
+from ..points.point import CACHED_POINTS, INPUT, OUTPUT, PASSED_BY_HAND, SCALED, STANDARD_POINTS, STREAM, Point, key_of
 from ..request.plan import Capture, Plan
 from .channel import Channel
 from .collector import Caller, Collector, Shared
 from .context import this_thread
 from .early_stop import EarlyStop
 from .editing import Change, expect_to_fire, require_fired
+from .gradients import Gradients
 from .scope import drain, end_with_final_state, require_weights
 from .trials import follows_tokens
 from .views import Columns, View
@@ -55,6 +58,9 @@ class Pass:
         # The paths of more modules that `caller` has to see.
         self.hooked: tuple[str, ...] = ()
         self.early_stop: EarlyStop | None = None
+        self.gradients: Gradients | None = None
+        # Whether the model makes a cache, if it is given none.
+        self.makes_cache = False
 
     @inlined_only
     def view(self, capture: Capture, model: Model | None = None) -> View:
@@ -63,9 +69,11 @@ class Pass:
         shape, end = (self.shape, self.end) if is_decoder else (None, None)
         prove = None
         if capture.module is not None and model is not None:
-            prove = partial(follows_tokens, model, capture.module)
+            prove = partial(follows_tokens, model, capture.key)
             shape = self.encoder_shape if capture.series.side == "encoder" else shape
-        return View(capture.series, capture.select, self.columns.get(capture.key), shape, must_align, end, prove)
+        view = View(capture.series, capture.select, self.columns.get(capture.key), shape, must_align, end, prove)
+        view.gradients = self.gradients
+        return view
 
     @inlined_only
     def channel(self, capture: Capture, model: Model) -> Channel:
@@ -75,8 +83,9 @@ class Pass:
 
     @inlined_only
     def named_modules(self) -> tuple[str, ...]:
-        paths = [capture.module for capture in self.plan if capture.module is not None]
-        return (*paths, *[change.point.module for change in self.changes.values()], *self.hooked)
+        paths = [place.module for capture in self.plan for place in capture.places]
+        points = [change.point for change in self.changes.values()]
+        return (*paths, *[point.module for point in points], *self.hooked)
 
 
 @inlined_only
@@ -130,7 +139,37 @@ def _opened(model: Model, this: Pass) -> Shared:
     if any(capture.route != "channel" and capture.point == "attentions" for capture in this.plan):
         channels[PASSED_BY_HAND] = Channel(None, None, True)
     expect_to_fire(this.changes)
-    return Shared(channels, this.changes, this.slot, this.caller, partial(model._capture_tap, this.named_modules()))
+    shared = Shared(channels, this.changes, this.slot, this.caller, partial(model._capture_tap, this.named_modules()))
+    shared.gradients, shared.writes_cache = this.gradients, this.cache is not None or this.makes_cache
+    for capture in this.plan:
+        for place in capture.places:
+            key = _where_to_read(place, this.changes)
+            shared.places[key] = (*shared.places.get(key, ()), (capture.key, place.scale))
+    if shared.writes_cache and any(change.point.slot in CACHED_POINTS for change in this.changes.values()):
+        _require_editable_cache(model, this)
+    return shared
+
+
+@inlined_only
+def _where_to_read(place: Point, changes: dict[str, Change]) -> str:
+    """The plain slot beside it holds the same value unless an edit comes between, and a compiled block offers that."""
+    if place.slot == SCALED and place.key not in changes:
+        return key_of(place.module, OUTPUT)
+    if place.slot == STREAM and key_of(place.module, INPUT) not in changes and not torch.is_grad_enabled():
+        return key_of(place.module, INPUT)
+    return place.key
+
+
+@inlined_only
+def _require_editable_cache(model: Model, this: Pass) -> None:
+    if this.slot is not None:
+        return
+    own = self_attention_part(this.cache)
+    is_packed = any("Quant" in type(layer).__name__ for layer in getattr(own, "layers", ()))
+    if is_static(this.cache) or is_packed or getattr(own, "offloading", False):
+        raise ValueError("Edited keys and values cannot be written into this cache. Pass a DynamicCache, or none.")
+    for slot in CACHED_POINTS:
+        require_exact(model, slot, tuple(one.point.layer for one in this.changes.values() if one.point.slot == slot))
 
 
 @inlined_only
@@ -159,6 +198,11 @@ def _drained(model: Model, capture: Capture, channel: Channel) -> tuple[Any, ...
         raise ValueError(
             f"{capture.key} gave {len(values)} values in one forward pass, and a capture needs exactly one. "
             "Name a module that runs once, such as its parent."
+        )
+    if capture.places and len(values) != len(capture.places):
+        raise ValueError(
+            f"{capture.key} gave {len(values)} values for {len(capture.places)} layers, so they cannot be matched. "
+            "If the model skips layers in training, call model.eval()."
         )
     if not values:
         raise missing(model, capture.point)

@@ -1,125 +1,112 @@
-"""Any run of `Steer`, `Ablate` and `Patch` at one point comes down to `where(keep, value, 0) + shift`.
+"""The tensors that built-in edits come down to. They are inputs of a replay, so no edit needs a recording of its own.
 
-Those two tensors are inputs of a replay, so no strength, vector, head or position needs a recording of its own.
+A run of `Steer`, `Ablate` and `Patch` is `where(keep, value, 0) + shift`. A projection is two small products.
+Each value here is `[batch, tokens, width]`, or `[batch, tokens, heads, width]`, where attention's width is its keys.
 """
 
-from collections.abc import Hashable
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..compat.compiler import inlined_only
-from ..points.point import Point
+from ..points.point import SCORES, Point
 from ..request.edits import Edit, Steer
-from ..request.placing import EditPlan, wrong_rows
-from ..trace.tokens import Text, chosen_by, is_everything
-
-
-class Cursor:
-    """Where the current pass is among the caller's tokens. `generate` moves one along."""
-
-    def __init__(self, text: Text | None = None, shape: tuple[int, int] | None = None, length: int | None = None):
-        """`shape` is the pass's batch and tokens, and `length` is the most tokens that the call can read."""
-        self.text, self.shape, self.length = Text() if text is None else text, shape, length
-        # Negative for tokens that the model reads ahead of the caller's.
-        self.start = 0
-        # Whether nothing can change an edit between two steps.
-        self.is_steady = False
-        self._selected: dict[int, range | set[int]] = {}
-
-    def purpose_of(self, edits: tuple[Edit, ...]) -> Hashable:
-        """Equal for two steps whose terms are equal, and found without asking the device. None if unknown."""
-        if not self.is_steady or self.shape is None or self.shape[1] != 1:
-            return None
-        purpose = []
-        for edit in edits:
-            if id(edit) not in self._selected:
-                chosen = chosen_by(edit.tokens, self.text)
-                is_slice = isinstance(chosen, slice)
-                self._selected[id(edit)] = range(self.length)[chosen] if is_slice else set(chosen.flatten().tolist())  # type: ignore
-            selected = self._selected[id(edit)]
-            is_alike = isinstance(selected, range) and all(one.shape[1] == 1 for one in edit.tensors().values())
-            purpose.append(self.start in selected and (is_alike or (self.start,)))
-        return tuple(purpose)
+from ..request.placing import count_of
+from ..trace.indices import Indices, PerRow, numbered, repeat_rows
+from .cursor import Cursor
 
 
 def terms(
-    point: Point, edits: tuple[Edit, ...], cursor: Cursor, batch: int, tokens: int, device: torch.device
+    point: Point, edits: tuple[Edit, ...], cursor: Cursor, shape: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """`keep` and `shift`, as `[batch, tokens, 1 or width]`, or with an axis for heads before the last."""
-    positions = torch.arange(tokens, device=device)[None] + cursor.start
-    shape = (batch, tokens, 1) if point.heads is None else (batch, tokens, point.heads, 1)
-    keep, shift = torch.ones(shape, dtype=torch.bool, device=device), torch.zeros(shape, device=device)
+    """`keep` and `shift`, whose last axis may be 1."""
+    batch, count, width = shape[0], shape[1], shape[-1]
+    keep = torch.ones((*shape[:-1], 1), dtype=torch.bool, device=device)
+    shift = torch.zeros((*shape[:-1], 1), device=device)
+    lowest = torch.finfo(dtype).min if point.slot == SCORES else 0
     for edit in edits:
-        given = {name: _for_rows(edit, name, tensor, batch).to(device) for name, tensor in edit.tensors().items()}
-        is_selected, ordinals, count = selection(edit, cursor, tokens, device)
-        where = is_selected[..., None]
-        if isinstance(edit, Steer):
-            vector = given["vector"].to(torch.promote_types(given["vector"].dtype, torch.float32))
-            shift = shift + torch.where(where, given["strength"].to(vector.dtype) * vector, 0)
-            continue
-        values = given.get("values")
+        given = {name: repeat_rows(one, batch).to(device) for name, one in edit.tensors(point.has_heads).items()}
+        where, values = reach(edit, cursor, shape, device), given.get("values", given.get("vector"))
         if values is not None and values.shape[1] > 1:
-            index = ordinals if _holds_selected_only(edit, values.shape[1], count, cursor, tokens) else positions
-            rows = torch.arange(len(values), device=device)[:, None]
-            values = values[rows, index.clamp(0, values.shape[1] - 1)]
-        if point.heads is not None:
-            heads = [head % point.heads for head in edit.heads or ()]
-            where = where[..., None] & _marks(heads, point.heads, device)[:, None]
-            if values is not None and values.shape[2] == len(heads):
-                values = values[:, :, [heads.index(head) if head in heads else 0 for head in range(point.heads)]]
-        keep, shift = keep & ~where, torch.where(where, 0 if values is None else values, shift)
+            _, numbers, total = cursor.select(edit, count, device)
+            is_selected_only = cursor.holds_selected_only(edit, values.shape[1], total, count)
+            index = numbers if is_selected_only else torch.arange(count, device=device)[None] + cursor.start
+            values = values[torch.arange(len(values), device=device)[:, None], index.clamp(0, values.shape[1] - 1)]
+        if values is not None and point.has_heads:
+            values = _spread(values, 2, edit.heads, shape)
+        if edit.features is not None:
+            where = where & _along(_numbers(edit.features, batch, width, device) >= 0, -1, len(shape))
+            values = None if values is None else _spread(values, -1, edit.features, shape)
+        if point.has_keys:
+            held = cursor.keys_among(width)
+            where = where & (torch.arange(width, device=device) < len(held))
+            values = None if values is None else _at_keys(edit, values, cursor, held, width, lowest)
+        if edit.keys is not None:
+            where = where & _along(cursor.select_keys(edit, width, device), -1, 4)
+            values = torch.full((), lowest, dtype=dtype, device=device)
+        if isinstance(edit, Steer):
+            assert values is not None
+            vector = values.to(torch.promote_types(values.dtype, torch.float32))
+            shift = shift + torch.where(where, given["strength"].to(vector.dtype) * vector, 0)
+        else:
+            keep, shift = keep & ~where, torch.where(where, 0 if values is None else values, shift)
     return keep, shift
 
 
-@inlined_only
-def require_positions_fit(plan: EditPlan, cursor: Cursor, tokens: int) -> None:
-    for edit in (edit for one in plan if one.point.side == "decoder" for edit in one.edits):
-        given, count = edit.tensors(), selection(edit, cursor, tokens, torch.device("cpu"))[2]
-        if "values" in given and given["values"].shape[1] > 1:
-            _holds_selected_only(edit, given["values"].shape[1], count, cursor, tokens)
+def projection_terms(
+    edit: Edit, cursor: Cursor, shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, ...]:
+    """The part of `value` in the directions' span is `value @ across @ along`. The third tensor says where."""
+    given = edit.tensors()["direction"]
+    units = nn.functional.normalize(given.cpu().double(), dim=-1, eps=1e-300)
+    # Directions that differ by rounding alone are one.
+    tolerance = max(1e-6, torch.finfo(given.dtype).eps if given.is_floating_point() else 0)
+    across = units.mT if units.shape[1] == 1 else torch.linalg.pinv(units, rtol=tolerance)
+    exact = torch.promote_types(dtype, torch.float32)
+    moved = [repeat_rows(one, shape[0]).to(exact).to(device).contiguous() for one in (across, units)]
+    return *moved, reach(edit, cursor, shape, device).expand(*shape[:-1], 1)
 
 
-def selection(edit: Edit, cursor: Cursor, tokens: int, device: torch.device) -> tuple[Tensor, Tensor, int]:
-    """Which of the pass's tokens are selected, each one's number among all that are, and how many those can be."""
-    positions = torch.arange(tokens, device=device)[None] + cursor.start
-    length = tokens if cursor.length is None else cursor.length
-    chosen = chosen_by(edit.tokens, cursor.text)
-    if isinstance(chosen, Tensor):
-        return positions == chosen.to(device), torch.zeros_like(positions), 1
-    if is_everything(chosen):
-        return torch.ones_like(positions, dtype=torch.bool), positions, length
-    selected = range(length)[chosen]
-    if not selected and isinstance(edit.tokens, slice):
-        raise IndexError(f"{edit} selects nothing: this call reads positions 0 to {length - 1}.")
-    offsets = positions - selected.start
-    is_selected = (offsets >= 0) & (positions < selected.stop) & (offsets % selected.step == 0)
-    return is_selected, offsets // selected.step, len(selected)
+def reach(edit: Edit, cursor: Cursor, shape: torch.Size, device: torch.device) -> Tensor:
+    """The tokens and heads that the edit selects."""
+    where = _along(cursor.select(edit, shape[1], device).marks, 1, len(shape))
+    if edit.heads is None:
+        return where
+    return where & _along(_numbers(edit.heads, shape[0], shape[2], device) >= 0, 2, len(shape))
 
 
-def _holds_selected_only(edit: Edit, held: int, count: int, cursor: Cursor, tokens: int) -> bool:
-    """If not, the values are indexed by position, and cover the prompt or the whole text."""
-    prompt_length = tokens if cursor.text.prompt_length is None else cursor.text.prompt_length
-    chosen = chosen_by(edit.tokens, cursor.text)
-    is_in_prompt = isinstance(chosen, Tensor) or (chosen.stop is not None and chosen.stop <= prompt_length)
-    if held == count:
-        return True
-    if held == (tokens if cursor.length is None else cursor.length) or (is_in_prompt and held == prompt_length):
-        return False
-    raise ValueError(
-        f"{edit} has values for {held} tokens, and selects {count}. Give one for each selected token, or one for each "
-        f"of the input's {prompt_length} with a selection inside it, such as tokens='prompt'."
-    )
+def index_of(indices: Indices, batch: int, count: int, device: torch.device) -> Tensor:
+    """`[batch or 1, n]`"""
+    if isinstance(indices, PerRow):
+        return repeat_rows(indices.index, batch).to(device)
+    return torch.tensor([[index % count for index in indices]], device=device)
 
 
-def _for_rows(edit: Edit, name: str, tensor: Tensor, batch: int) -> Tensor:
-    """Beams and returned sequences repeat each row of the prompt."""
-    if len(tensor) in (1, batch):
-        return tensor
-    if batch % len(tensor):
-        raise wrong_rows(edit, name, len(tensor), batch)
-    return tensor.repeat_interleave(batch // len(tensor), 0)
+def _numbers(indices: Indices, batch: int, count: int, device: torch.device) -> Tensor:
+    return numbered(index_of(indices, batch, count, device), count)
 
 
-def _marks(heads: list[int], count: int, device: torch.device) -> Tensor:
-    return torch.tensor([head in heads for head in range(count)], device=device)
+def _along(rows: Tensor, axis: int, axes: int) -> Tensor:
+    """`[batch, n]`, with its second axis at `axis`."""
+    return rows.reshape(*rows.shape, *[1] * (axes - 2)).movedim(1, axis)
+
+
+def _spread(values: Tensor, axis: int, indices: Indices | None, shape: torch.Size) -> Tensor:
+    """Values for the chosen heads or features alone go to their places. Beside a mask, a whole axis is all of them."""
+    held = values.shape[axis]
+    is_whole = isinstance(indices, PerRow) and held == indices.width
+    if indices is None or held == 1 or held != count_of(indices) or is_whole:
+        return values
+    numbers = _along(_numbers(indices, shape[0], shape[axis], values.device).clamp(min=0), axis, values.ndim)
+    return values.take_along_dim(numbers, axis)
+
+
+def _at_keys(edit: Edit, values: Tensor, cursor: Cursor, held: range, count: int, lowest: float) -> Tensor:
+    """The caller's values have their keys at absolute positions. In `generate`, later keys get no weight."""
+    given, fewest = values.shape[-1], cursor.text.prompt_length or held.stop
+    if given == 1:
+        return values
+    if given < fewest or (cursor.length is None and given != held.stop):
+        raise ValueError(f"{edit} has values for {given} keys, and the input has {fewest}. Give one for each.")
+    filler = 0 if isinstance(edit, Steer) else max(lowest, torch.finfo(values.dtype).min)
+    return nn.functional.pad(values, (0, max(0, held.start + count - given)), value=filler)[
+        ..., held.start : held.start + count
+    ]

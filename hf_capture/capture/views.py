@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from ..request.select import Select, checked_heads
 from ..trace.casting import cast
 from ..trace.joining import take_tokens
+from ..trace.parts import map_parts
 from ..trace.source import Series
 from .context import outside_any_pass
 
-# Every token, the same columns of each row, or a column for each row as [batch, 1].
+# Every token, the same columns of each row, or columns of each row's own as [batch or 1, n].
 Columns = slice | Tensor | None
 
 
@@ -29,6 +30,8 @@ def lines_up(value: Tensor, shape: tuple[int, int], prove: Callable[[], bool | N
 
 
 class View:
+    gradients: Any = None
+
     def __init__(
         self,
         series: Series,
@@ -45,12 +48,22 @@ class View:
         # Whether a value has come that does not follow the tokens.
         self.is_unaligned = False
 
-    def apply(self, value: Any) -> Tensor:
+    def apply(self, value: Any, scale: float = 1.0) -> Any:
         if not isinstance(value, Tensor):
             if self.series.in_output and not self.is_narrower() and self.select.storing == Select().storing:
                 return value
             raise TypeError(f"{self.series.key} gives a {type(value).__name__}, not a tensor. Name one of its parts.")
-        return self.finish(self.narrow(value))
+        kept = self.finish(self.narrow(value if scale == 1 else value * scale))
+        if self.gradients is not None:
+            # Two points may be one tensor.
+            kept = kept.view_as(kept) if kept is value else kept
+            self.gradients.note(kept, value, self, scale)
+        return kept
+
+    def of_gradient(self, gradient: Tensor) -> Any:
+        return View(
+            self.series.changed(is_gradient=True), self.select, self.columns, self.shape, False, self.end, self.prove
+        ).apply(gradient)
 
     def is_narrower(self) -> bool:
         return self.columns is not None or self.select.heads is not None
@@ -69,24 +82,36 @@ class View:
         # A slice would keep the whole value alive.
         return value.clone() if isinstance(self.columns, slice) else value
 
-    def finish(self, value: Tensor) -> Tensor:
+    def finish(self, value: Tensor) -> Any:
         select = self.select
-        if select.reduce is not None:
-            kept = value.shape[: self.series.token_axis + 1]
-            if self.series.key_side == "decoder" and self.end is not None and value.shape[-1] < self.end:
-                # A sliding cache has dropped the first keys, and `reduce` counts them from 0.
-                value = nn.functional.pad(value, (self.end - value.shape[-1], 0))
-            # The model may still be using the value, so `reduce` must not be able to change it.
-            reduced = outside_any_pass(select.reduce, value.clone())
-            if not isinstance(reduced, Tensor) or reduced.shape[: len(kept)] != kept:
-                got = list(reduced.shape) if isinstance(reduced, Tensor) else f"a {type(reduced).__name__}"
-                axes = "[batch, heads, query]" if self.series.is_attention else "[batch, tokens]"
-                raise ValueError(
-                    f"reduce must keep the axes {axes} of {self.series.key}. It turned {list(value.shape)} into {got}."
-                )
-            value = reduced.clone() if reduced.numel() < value.numel() else reduced
-        if select.dtype is not None or select.device is not None:
-            value = cast(value, device=select.device, dtype=select.dtype)
+        if select.reduce is None:
+            return self._stored(value)
+        if self.series.key_side == "decoder" and self.end is not None and value.shape[-1] < self.end:
+            # A sliding cache has dropped the first keys, and `reduce` counts them from 0.
+            value = nn.functional.pad(value, (self.end - value.shape[-1], 0), value=self.series.unseen(value.dtype))
+        # The model may still be using the value, so `reduce` must not be able to change it.
+        reduced = outside_any_pass(select.reduce, value.clone())
+        return map_parts(lambda part: self._stored(self._checked(part, value), part is reduced), reduced)
+
+    def _checked(self, part: Any, value: Tensor) -> Tensor:
+        kept = value.shape[: self.series.token_axis + 1]
+        if not isinstance(part, Tensor) or part.shape[: len(kept)] != kept:
+            got = list(part.shape) if isinstance(part, Tensor) else f"a {type(part).__name__}"
+            axes = "[batch, heads, query]" if self.series.is_attention else "[batch, tokens]"
+            raise ValueError(
+                f"reduce must keep the axes {axes} of {self.series.key}. It turned {list(value.shape)} into {got}."
+            )
+        return part.clone() if part.numel() < value.numel() else part
+
+    def _stored(self, value: Tensor, is_alone: bool = True) -> Tensor:
+        """Beside other tensors, indices stay as they are."""
+        dtype = self.select.dtype if is_alone or value.is_floating_point() else None
+        if dtype is not None and dtype.is_floating_point and value.is_floating_point() and self.series.has_scores:
+            is_hidden = value == torch.finfo(value.dtype).min
+            stored = cast(value.masked_fill(is_hidden, 0), dtype=dtype).masked_fill(is_hidden, torch.finfo(dtype).min)
+            return stored.to(device=self.select.device)
+        if dtype is not None or self.select.device is not None:
+            return cast(value, device=self.select.device, dtype=dtype)
         return value
 
     def heads_of(self, count: int) -> list[int]:

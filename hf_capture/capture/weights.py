@@ -1,11 +1,13 @@
 """Attention weights from queries and keys. A query that may see no key gets zeros, as it does from the fused kernel."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..trace.joining import take_tokens
+from ..trace.parts import map_parts, named_parts
 from .views import View
 
 # Rows are computed in blocks of about this many weights, so that temporaries stay small beside the result.
@@ -21,6 +23,7 @@ class Scoring(NamedTuple):
     is_causal: bool
     scale: float
     bias: Tensor | None
+    softcap: float | None = None
 
     def explicit_mask(self) -> Tensor | None:
         if not self.is_causal:
@@ -39,6 +42,28 @@ def all_weights(scoring: Scoring) -> Tensor:
         scores = scores + mask
     weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32)).to(query.dtype)
     return weights * mask if mask is not None and mask.dtype == torch.bool else weights
+
+
+def all_scores(scoring: Scoring) -> Tensor:
+    """A key that the mask hides gets the dtype's lowest number."""
+    mask, lowest = scoring.explicit_mask(), torch.finfo(scoring.query.dtype).min
+    scores = grouped_matmul(scoring.query, scoring.key.transpose(2, 3)) * scoring.scale
+    if scoring.softcap is not None:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    if scoring.bias is not None:
+        scores = scores + scoring.bias
+    if mask is not None:
+        scores = scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else scores + mask
+    return scores.to(scoring.query.dtype).masked_fill(scores < lowest / 2, lowest)
+
+
+def weights_from(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """`sinks` has a score for each head, whose share of the softmax goes to no key."""
+    exact = scores.to(torch.promote_types(scores.dtype, torch.float32)).clamp(min=torch.finfo(scores.dtype).min)
+    if sinks is not None:
+        exact = torch.cat([exact, sinks.to(exact.dtype).reshape(1, -1, 1, 1).expand(*exact.shape[:3], 1)], -1)
+    weights = exact.softmax(-1)[..., : scores.shape[-1]].to(scores.dtype)
+    return weights * (scores > torch.finfo(scores.dtype).min / 2).any(-1, keepdim=True)
 
 
 def blockwise_weights(scoring: Scoring) -> Tensor:
@@ -60,22 +85,22 @@ def blockwise_weights(scoring: Scoring) -> Tensor:
     return result
 
 
-def selected_weights(scoring: Scoring, view: View) -> Tensor:
-    """What `view.apply(all_weights(scoring))` gives, without computing the rest."""
+def selected_weights(scoring: Scoring, view: View, formula: Callable[[Scoring], Tensor] = all_weights) -> Any:
+    """What `view.apply(formula(scoring))` gives, without computing the rest."""
     if view.select.heads is not None:
         scoring = _for_heads(scoring, view.heads_of(scoring.query.shape[1]))
     rows = _rows(scoring.query, view)
     batch, heads, count = scoring.query.shape[0], scoring.query.shape[1], rows.shape[1]
     block = count if torch.compiler.is_dynamo_compiling() else _block_rows(scoring)
     if block >= count:
-        return view.finish(all_weights(scoring if view.columns is None else _for_rows(scoring, rows)))
+        return view.finish(formula(scoring if view.columns is None else _for_rows(scoring, rows)))
     result = None
     for start in range(0, count, block):
-        part = view.finish(all_weights(_for_rows(scoring, rows[:, start : start + block])))
+        part = view.finish(formula(_for_rows(scoring, rows[:, start : start + block])))
         if result is None:
-            result = part.new_empty(batch, heads, count, *part.shape[3:])
-        result[:, :, start : start + block] = part
-    assert result is not None
+            result = map_parts(lambda one: one.new_empty(batch, heads, count, *one.shape[3:]), part)
+        for whole, one in zip(named_parts(result).values(), named_parts(part).values(), strict=True):
+            whole[:, :, start : start + block] = one
     return result
 
 
@@ -121,7 +146,15 @@ def _for_heads(scoring: Scoring, heads: list[int]) -> Scoring:
         return torch.stack([tensor[:, head // group] for head in heads], 1)
 
     query = torch.stack([scoring.query[:, head] for head in heads], 1)
-    return Scoring(query, take(scoring.key), take(scoring.mask), scoring.is_causal, scoring.scale, take(scoring.bias))  # type: ignore[arg-type]
+    return Scoring(
+        query,
+        take(scoring.key),
+        take(scoring.mask),
+        scoring.is_causal,
+        scoring.scale,
+        take(scoring.bias),
+        scoring.softcap,
+    )  # type: ignore[arg-type]
 
 
 def _for_rows(scoring: Scoring, rows: Tensor) -> Scoring:
@@ -131,4 +164,12 @@ def _for_rows(scoring: Scoring, rows: Tensor) -> Scoring:
     mask = take(scoring.mask)
     if scoring.is_causal:
         mask = torch.arange(scoring.key.shape[2], device=rows.device) <= rows[:, None, :, None]
-    return Scoring(take_tokens(scoring.query, 2, rows), scoring.key, mask, False, scoring.scale, take(scoring.bias))
+    return Scoring(
+        take_tokens(scoring.query, 2, rows),
+        scoring.key,
+        mask,
+        False,
+        scoring.scale,
+        take(scoring.bias),
+        scoring.softcap,
+    )

@@ -1,7 +1,6 @@
 """`hf-capture points` and `hf-capture show`."""
 
 from argparse import Namespace
-from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -9,8 +8,7 @@ import torch
 from ..harvesting.manifest import NAME
 from ..harvesting.reading import open_harvest
 from ..model.loading import CaptureModel
-from ..points.paths import modules_by_path, named_points, pattern_of
-from ..trace.trace import Trace, in_words
+from ..trace.trace import Trace
 from .common import load_config, progress, require_separate_files
 from .terminal import printable, quoted
 
@@ -22,21 +20,7 @@ def points(args: Namespace) -> int:
     # The modules are all that is needed, so no weights are fetched.
     with torch.device("meta"):
         model = CaptureModel.from_config(config)
-    lines = {}
-    for name in named_points(model):
-        fields = {key: field for key, field in model._capture_table.named.items() if field.name == name}
-        lines[name] = "; ".join(
-            f"{key.removesuffix(name).replace('_', ' ')}layers {in_words(field.layout.numbers)}"
-            + (f", {field.heads} heads" if field.heads else "")
-            for key, field in fields.items()
-        )
-    kinds = defaultdict(list)
-    for path, module in modules_by_path(model).items():
-        kinds[pattern_of(path)].append(type(module).__name__)
-    for pattern, names in kinds.items():
-        lines[pattern] = ", ".join(dict.fromkeys(names)) + (f" x {len(names)}" if "*" in pattern else "")
-    width = max(map(len, lines))
-    print("\n".join(f"{name:<{width}}  {detail}".rstrip() for name, detail in lines.items()))
+    print(model.capture_points())
     return 0
 
 

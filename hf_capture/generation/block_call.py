@@ -17,6 +17,7 @@ from ..compat.dispatch import unseen_by_dynamo
 from ..compiler.blocks import Variant
 from ..points.blocks import Block
 from ..points.paths import module_at
+from ..points.point import OUTPUT, SCORES
 from ..replay.nested import is_constant
 from ..replay.tape import between_stretches, never_replay
 
@@ -34,8 +35,9 @@ class BlockCall:
         self._step, self._module, self._block, self._layer = step, module, block, layer
         self._collector, self._shared, shared = collector, collector.shared, collector.shared
         inside = f"{block.path}."
-        asked = [key.removeprefix(block.path) for key in shared.channels if key.startswith(inside)]
-        self._captured = tuple(sorted(key for key in asked if not module_at(module, key[1:])._capture_site.is_offered))
+        asked = [key.removeprefix(block.path) for key in shared.places if key.startswith(inside)]
+        self._captured = tuple(sorted(key for key in asked if not _is_offered(module, key)))
+        self._captured += (SCORES,) if collector.takes(SCORES) else ()
         self._edited = tuple(sorted(key.removeprefix(block.path) for key in shared.changes if key.startswith(inside)))
         # For several tokens, the weights are not next to nothing.
         self._with_weights = step.shape[1] == 1 or bool(collector.wanting(block.weight_points))
@@ -49,7 +51,7 @@ class BlockCall:
             ("the batch size", "above 1" if varies and batch > 1 else batch),
             ("the number of tokens in a step", "above 1" if tokens > 1 else 1),
             ("the cache length", "growing" if step.lease is None else "any" if varies else step.lengths),
-            ("what is captured", " + ".join(key[1:] for key in self._captured) or "nothing"),
+            ("what is captured", " + ".join(key.lstrip(".") for key in self._captured) or "nothing"),
             ("what is edited", " + ".join(key[1:] for key in self._edited) or "nothing"),
         )
 
@@ -86,7 +88,10 @@ class BlockCall:
 
     def hand_over(self, offered: list[tuple[str, Any]]) -> None:
         for key, value in offered:
-            self._collector.record(self._block.path + key if key.startswith(".") else key, value)
+            if key.startswith("."):
+                self._collector.record_at(self._block.path + key, value)
+            else:
+                self._collector.record(key, value)
 
     def _offering(self, run: Callable[..., Any], cache: Any, args: Args, kwargs: Kwargs) -> Any:
         whole, view = self._step.cache, None if cache is None else one_layer(cache, self._layer)
@@ -124,6 +129,11 @@ class BlockCall:
             # The last axis of a float with three is its width.
             is_rows[-1] &= value.ndim != 3 or not value.is_floating_point()
             let_vary(value, *[dim for dim, varies in enumerate(is_rows) if varies])
+
+
+def _is_offered(block: nn.Module, key: str) -> bool:
+    path, _, slot = key[1:].partition(":")
+    return (slot or OUTPUT) in module_at(block, path)._capture_site.offers
 
 
 def _is_plain(value: Any) -> bool:

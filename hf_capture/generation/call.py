@@ -13,9 +13,9 @@ from transformers.utils import ModelOutput
 
 from ..cache.callers import CallersCache
 from ..capture.context import this_thread
+from ..capture.cursor import Cursor, require_positions_fit
 from ..capture.editing import Change, changes_for
 from ..capture.passes import Pass, Values, run_pass, stock_keywords
-from ..capture.terms import Cursor, require_positions_fit
 from ..compat.caches import cache_in, is_callers, past_length, windows_of
 from ..compat.compiler import inlined_only
 from ..compat.generation import dropped_mask_length
@@ -24,7 +24,7 @@ from ..request.edits import Apply
 from ..request.memory import require_room_for_encoder
 from ..request.placing import EditPlan
 from ..request.plan import Plan
-from ..trace.tokens import Text
+from ..trace.tokens import Text, require_tokens_fit
 from .inputs import InputNames
 from .limits import Limits
 from .obstacles import calls_back
@@ -109,11 +109,13 @@ class Generation:
         config = kwargs["generation_config"] = _asking(kwargs["generation_config"], {})
         callers = CallersCache(self.model, kwargs, wants_weights=any(capture.series.is_attention for capture in plan))
         self._begin(plan, prompt, kwargs, callers.capacity, has_drafts)
+        untap = self.model._capture_tap(() if config.disable_compile else self.model._capture_table.offering)
         try:
             with self.as_current():
                 self.is_decoding = True
                 output = loop(prompt, **callers.kwargs_for_loop(kwargs))
         finally:
+            untap()
             self.is_decoding = self.pass_is_next = False
             # The criteria may refer back to this object.
             kwargs.pop("stopping_criteria", None)
@@ -149,7 +151,7 @@ class Generation:
         else:
             self._runner.stop_compiling(beyond_limit)
         self.length = read.stop
-        self._cursor.start, self._cursor.shape = read.start - self._offset, self._names.shape_in(kwargs)
+        self._cursor.move_to(read, self._offset, self._names.shape_in(kwargs))
 
         is_prompt = (is_first or self._is_prefilling) and not self._has_drafts
         this = transcript.prompt_pass(read) if is_prompt else Pass(transcript.step_plan(read), self._cursor.shape)
@@ -204,6 +206,9 @@ class Generation:
 
         edits = tuple(one for one in self.edits if one.point.side != "encoder")
         most_read = mask.shape[1] + (config.max_length or 0) - prompt.shape[1] - 1
+        for capture in plan:
+            prompts = len(mask) // max(config.num_beams or 1, config.num_return_sequences or 1)
+            require_tokens_fit(capture.series.tokens, "tokens", prompts, most_read, mask.shape[1])
         self._cursor = Cursor(Text(mask.shape[1], mask, is_whole=False), None, most_read)
         require_positions_fit(edits, self._cursor, mask.shape[1])
         self._changes = changes_for(self.model, edits, self._cursor, Cursor())
@@ -248,7 +253,7 @@ class Generation:
 
     def _require_no_positions(self, allowed: tuple[str, ...]) -> None:
         for edit in (edit for one in self.edits if one.point.side == "decoder" for edit in one.edits):
-            if not isinstance(edit.tokens, str) or edit.tokens not in allowed:
+            if edit.tokens not in allowed or edit.keys is not None:
                 raise ValueError(
                     f"{type(self.model).__name__} read other tokens than its prompt, so {edit} cannot be placed. "
                     f"Use tokens={' or '.join(map(repr, allowed))}."

@@ -96,9 +96,10 @@ class Result:
             self._encoded = {}
         # After the prompt, a step's one token is its last.
         series = [capture.series._replace(in_output=False) for capture in self._plan if capture.key in values]
-        series = [one._replace(tokens="all") if index else one for one in series]
+        series = [one._replace(tokens="all") if index and one.tokens == "last" else one for one in series]
         prompt_length = transcript.prompt_mask.shape[1]
         source = Source(tuple(series), tensors | self._encoder_tokens, spans, prompt_length, self._tokenizer)
+        source.is_step = True
         self._note_other_tokens(transcript, source)
         return [Step(index, sequences[:, -1].clone(), finished.clone(), source)]
 

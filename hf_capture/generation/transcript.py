@@ -1,6 +1,7 @@
 """What one decoding loop captured, step by step, in the layout of stock's result."""
 
 from collections import Counter
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from ..points.model import Model
 from ..request.memory import estimate, require_room
 from ..request.plan import Capture, Plan
 from ..request.select import Select
-from ..request.tokens import ENDLESS, as_columns, counted_from_end, overlap, possible_positions
+from ..request.tokens import as_columns, counted_from_end, overlap, possible_positions, reaches
 from ..trace.joining import join
+from ..trace.parts import map_parts
 from ..trace.source import Span
 from ..trace.tokens import Text, chosen_by, counts_from_end
 
@@ -34,18 +36,18 @@ class _Log:
         self.spans: list[Span] = []
         self.in_step = _for_steps(capture)
 
-    def add(self, values: Layers | None, positions: range, end: int) -> None:
+    def add(self, values: Layers | None, positions: Sequence[int], end: int) -> None:
         self.steps.append((None,) * len(self.capture.series.layers or (0,)) if values is None else values)
         self.spans.append(Span(range(0) if values is None else positions, end))
 
-    def keep(self, step: int, selected: range) -> None:
+    def keep(self, step: int, selected: Container[int]) -> None:
         """Let go of a step's other positions."""
         held, end = self.spans[step]
-        kept = overlap(selected, held) if held.step == 1 else held[: len(overlap(held, range(selected.stop)))]
+        kept = tuple(position for position in held if position in selected)
         if len(kept) < len(held):
             view = View(self.capture.series, Select(), as_columns(kept, held) if kept else None, None)
             self.steps[step] = tuple(
-                None if value is None or not kept else view.narrow(value) for value in self.steps[step]
+                None if value is None or not kept else map_parts(view.narrow, value) for value in self.steps[step]
             )
             self.spans[step] = Span(kept, end)
 
@@ -59,7 +61,7 @@ class Transcript:
         self._logs = [_Log(capture, prompt_mask) for capture in plan if capture.series.side == "decoder"]
         self._plan = tuple(log.capture for log in self._logs)
         self._unchecked: Counter[torch.device] = Counter()
-        self._later_plan = self._plan_for(range(prompt_mask.shape[1], ENDLESS))
+        self._later_plan = self._plan_for(prompt_mask.shape[1])
         self.prompt_is_aligned = True
         # For each new token, the rows whose stopping criteria were met.
         self.stops: list[Tensor] = []
@@ -100,9 +102,7 @@ class Transcript:
 
     def step_plan(self, read: range) -> Plan:
         """What a step computes. It is the same at each, so that one recording serves. The host does the rest."""
-        return (
-            self._later_plan if read.start >= self.prompt_mask.shape[1] else self._plan_for(range(read.start, ENDLESS))
-        )
+        return self._later_plan if read.start >= self.prompt_mask.shape[1] else self._plan_for(read.start)
 
     def keys_wanted_at(self, read: range) -> set[str]:
         return {log.capture.key for log in self._logs if overlap(log.possible, read)}
@@ -170,17 +170,14 @@ class Transcript:
             if not counts_from_end(log.capture.series.tokens):
                 continue
             chosen = chosen_by(log.capture.series.tokens, Text(self.prompt_mask.shape[1], mask))
-            lasts = set(chosen.flatten().tolist()) if isinstance(chosen, Tensor) else set()
-            for step, (held, _) in enumerate(list(log.spans)):
-                if isinstance(chosen, slice):
-                    log.keep(step, range(mask.shape[1])[chosen])
-                elif lasts.isdisjoint(held):
-                    log.keep(step, range(0))
+            selected = set(chosen.flatten().tolist()) if isinstance(chosen, Tensor) else range(mask.shape[1])[chosen]
+            for step in range(len(log.spans)):
+                log.keep(step, selected)
         steps = {log.capture.key: tuple(stock_layout(log.capture, step) for step in log.steps) for log in self._logs}
         return steps, {log.capture.key: tuple(log.spans) for log in self._logs}
 
-    def _plan_for(self, positions: range) -> Plan:
-        return tuple(log.in_step for log in self._logs if overlap(log.possible, positions))
+    def _plan_for(self, start: int) -> Plan:
+        return tuple(log.in_step for log in self._logs if reaches(log.possible, start))
 
     def _forget_old_step(self, log: _Log) -> None:
         """One more is kept than can be selected, in case the loop takes a pass back."""
@@ -224,11 +221,15 @@ def _is_stored(in_step: Capture, capture: Capture, values: Layers) -> bool:
     return all(value is None or value.device == in_step.step_device for value in values)
 
 
-def _joined(capture: Capture, parts: Layers, spans: tuple[Span, ...], end: int) -> Tensor | None:
+def _joined(capture: Capture, parts: Layers, spans: tuple[Span, ...], end: int) -> Any:
     if parts[0] is None:
         return None
-    first_key = min(span.end - part.shape[-1] for part, span in zip(parts, spans, strict=True))
-    return join(capture.series, parts, spans, range(first_key, end))
+
+    def joined(*tensors: Tensor) -> Tensor:
+        first_key = min(span.end - part.shape[-1] for part, span in zip(tensors, spans, strict=True))
+        return join(capture.series, tensors, spans, range(first_key, end))
+
+    return map_parts(joined, *parts)
 
 
 def _without_later_keys(

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..trace.indices import PerRow
+from ..trace.parts import named_parts
 from .selection import Part, tokens_in_part
 
 
@@ -13,8 +15,9 @@ class Edits:
     def __init__(self, edits: Any) -> None:
         self._edits = list(edits) if isinstance(edits, list | tuple) else [] if edits is None else [edits]
         places = [getattr(edit, name, None) for edit in self._edits for name in ("tokens", "keys")]
-        if any(isinstance(place, Tensor) for place in places):
-            raise TypeError("A tensor of tokens belongs to one batch. In a harvest, edit by words, numbers or a slice.")
+        parts = [getattr(edit, name, None) for edit in self._edits for name in ("heads", "features")]
+        if any(isinstance(place, PerRow) for place in places + parts):
+            raise TypeError("Each row's own indices belong to one batch. In a harvest, give the same for every text.")
         numbers = [number for place in places for number in _numbers_in(place)]
         # A number is a padded column, which is a text's own position only where nothing is padded.
         self.count_columns = bool(numbers)
@@ -41,9 +44,10 @@ class Edits:
 
     def tensors(self) -> dict[str, Tensor]:
         return {
-            f"edits/{index}/{name}": value
+            "/".join(filter(None, ("edits", str(index), name, layer))): value
             for index, edit in enumerate(self._edits)
-            for name, value in vars(edit).items()
+            for name, held in vars(edit).items()
+            for layer, value in (named_parts(held) if isinstance(held, dict) else {None: held}).items()
             if isinstance(value, Tensor) and not name.startswith("_")
         }
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, PreTrainedModel
 
+from ..capture.context import this_thread
+from ..capture.dissecting import anatomy_of, unembed
 from ..capture.forward import call_with_capture
 from ..capture.scope import collecting
 from ..compat.compiler import inlined_only, recompile_allowance
@@ -15,7 +17,7 @@ from ..compat.decorators import rebuild, sealed, with_own_code
 from ..compat.modules import STOCK_COMPILED_STATE, named_parameters_of, set_class
 from ..compiler.report import CompileReport
 from ..generation.call import current_call
-from ..points.paths import capture_points
+from ..points.listing import capture_points
 from .decoding_mixin import AnnouncingInputs, DecodingMixin, calling_past_users_compile, capturing_generate
 from .state import STATE, state_of
 from .twins import Root, named_as, stock_class, tap, twin_of
@@ -75,9 +77,18 @@ class CaptureMixin(DecodingMixin, Root):
         return self._capture_inherited_forward(*args, **kwargs)
 
     def capture_points(self: Any) -> list[str]:
-        """Every name that `capture=` takes: the named points, then the patterns, then each module's path."""
+        """Every name that `capture=` takes: the named points, the patterns and each path. It prints as a short table."""
         state_of(self).keep_installed(self)
         return capture_points(self)
+
+    def unembed(self: Any, hidden: torch.Tensor) -> torch.Tensor:
+        """The logits for `[..., width]` states of the stream: the final norm, the head, and any scale or cap.
+
+        The last of `hidden_states` has had its norm already. Use "resid_post" of the last layer in its place.
+        """
+        if not torch.compiler.is_dynamo_compiling() and this_thread().collector is None and current_call(self) is None:
+            state_of(self).keep_installed(self)
+        return unembed(self, hidden)
 
     def compile_report(self: Any) -> CompileReport:
         """What the compiler has done for this model's `generate` calls so far.
@@ -87,6 +98,7 @@ class CaptureMixin(DecodingMixin, Root):
         return state_of(self).resources.blocks.log.snapshot()
 
     _capture_tap = tap
+    _capture_anatomy = anatomy_of
 
     def _capture_follow_class(self: Any) -> None:
         if (stock := stock_class(self)) is not type(self):

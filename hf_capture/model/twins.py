@@ -13,7 +13,16 @@ from ..capture.context import this_thread
 from ..capture.scope import collecting
 from ..compat.compiler import at_trace_time_on_model, inlined_only, tracing_lock
 from ..compat.decorators import forward_owners, needs_rebuilding, rebuild, with_own_code
-from ..compat.modules import CHECKPOINT_FUNCTION, compiled_module_inside, refresh_compiled_wrapper, set_class
+from ..compat.modules import (
+    CHECKPOINT_FUNCTION,
+    after_hooks,
+    after_pre_hooks,
+    call_is_forward,
+    compiled_module_inside,
+    named_parameters_of,
+    refresh_compiled_wrapper,
+    set_class,
+)
 from ..points.paths import module_at
 from ..points.point import Site
 
@@ -51,13 +60,30 @@ def _tapping_call(twin: Any) -> Callable[..., Any]:
         collector = this_thread().collector
         if collector is None:
             return super(twin, self).__call__(*args, **kwargs)
+        stock_call = super(twin, self).__call__
+        if collector.wants_input(self):
+            if self._forward_pre_hooks:
+                stock_call = partial(_call_with_hooks, collector, self)
+            else:
+                args, kwargs = collector.enter(self, args, kwargs)
         if not torch.compiler.is_dynamo_compiling() and collector.shared.caller is not None:
-            output = collector.shared.caller.call(self, super(twin, self).__call__, args, kwargs)
+            output = collector.shared.caller.call(self, stock_call, args, kwargs)
         else:
-            output = super(twin, self).__call__(*args, **kwargs)
+            output = stock_call(*args, **kwargs)
         return collector.leave(self, args, kwargs, output)
 
     return with_own_code(__call__)
+
+
+def _call_with_hooks(collector: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A module's input is what its pre-hooks leave."""
+    if not call_is_forward(module) or module._backward_hooks or module._backward_pre_hooks:
+        raise ValueError(
+            f"The input of {module._capture_path} lies between its pre-hook and its checkpointing or its backward "
+            "hook, out of reach. Use an edit in place of the pre-hook."
+        )
+    args, kwargs = collector.enter(module, *after_pre_hooks(module, args, kwargs))
+    return after_hooks(module, args, kwargs, module.forward(*args, **kwargs))
 
 
 @inlined_only
@@ -140,6 +166,7 @@ def twin_of(stock: type[nn.Module], mixin: type, rebuilt: bool) -> type[nn.Modul
     with _twins_lock:
         if key not in _twins:
             members: dict[str, Any] = {"__reduce_ex__": _reduce_twin, "_capture_recipe": recipe}
+            members["_capture_first_input"] = [*named_parameters_of(stock.forward), None, None][1]
             bases = [stock]
             if rebuilt:
                 members["forward"] = rebuild(stock.forward, collecting)

@@ -7,7 +7,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..compat.modules import compiled_module_inside, named_parameters_of
-from .point import STANDARD_POINTS, Site
+from .flow import is_projection
+from .point import INPUT, OUTPUT, STANDARD_POINTS, Site
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -31,11 +32,28 @@ def mark_blocks(model: nn.Module, sites: dict[nn.Module, Site], paths: dict[nn.M
             sites[module].inner_path = paths[module].removeprefix(paths[block])
         for child in map(compiled_module_inside, block.children()):
             sites[child].is_offered = _has_parts(child) and not type(child).__module__.startswith("torch.")
+        for module, slots in _worth_offering(block, sites):
+            sites[module].offers = slots if sites[module].inner_path else ()
         read = {name for module in (block, *inside) for name in parameters[type(module)]}
         idle = tuple(name for point in STANDARD_POINTS if (name := f"output_{point}") not in read)
         weights = dict.fromkeys(point for module in (block, *inside) for point in sites[module].weight_points)
         blocks[paths[block]] = Block(paths[block], tuple(parameters[type(block)]), idle, tuple(weights))
     return blocks
+
+
+def _worth_offering(block: nn.Module, sites: dict[nn.Module, Site]) -> Iterator[tuple[nn.Module, tuple[str, ...]]]:
+    """Where the named points of most models lie. A wrong guess costs one compile, when such a point is asked for."""
+    children = [child for child in map(compiled_module_inside, block.children()) if child in sites]
+    norms = [child for child in children if "norm" in type(child).__name__.lower()]
+    parts = [child for child in children if sites[child].is_offered]
+    # A norm may also come after a sublayer.
+    yield from ((norm, (INPUT,) if len(norms) == len(parts) == 2 else (INPUT, OUTPUT)) for norm in norms)
+    yield from ((part, (INPUT, OUTPUT)) for part in parts)
+    yield from ((child, (OUTPUT,)) for child in children if isinstance(child, nn.Dropout))
+    for part in (one for one in (block, *parts) if one is block or not sites[one].weight_points):
+        if len(projections := list(filter(is_projection, part.children()))) > 1:
+            yield from ((one, (INPUT, OUTPUT)) for one in projections if part is block)
+            yield from ((one, (INPUT,)) for one in projections[-1:] if part is not block)
 
 
 def _blocks_in(module: nn.Module, sites: dict[nn.Module, Site]) -> Iterator[nn.Module]:

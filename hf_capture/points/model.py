@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 if TYPE_CHECKING:
+    from .anatomy import Anatomy
     from .table import Table
 
 
@@ -18,6 +19,7 @@ class Model(nn.Module):
     device: torch.device
     dtype: torch.dtype
     main_input_name: str
+    is_gradient_checkpointing: bool
     can_generate: Callable[[], bool]
     generate: Callable[..., Any]
     get_input_embeddings: Callable[[], nn.Module]
@@ -29,5 +31,7 @@ class Model(nn.Module):
     _capture_forward: Callable[..., Any]
     # Takes up a `forward` that the stock class has been given since.
     _capture_follow_class: Callable[[], None]
+    # What a trial pass shows of its structure.
+    _capture_anatomy: Callable[[], "Anatomy"]
     # Makes the modules at these paths report their calls, until the function that it returns is called.
     _capture_tap: Callable[[tuple[str, ...]], Callable[[], None]]

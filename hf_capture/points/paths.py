@@ -11,7 +11,7 @@ from ..compat.modules import compiled_module_inside, is_compiled_wrapper, plain_
 from ..trace.trace import in_words
 from .blocks import CONTAINERS
 from .model import Model
-from .point import OUTPUT, STANDARD_POINTS, Point
+from .point import BLOCK_POINTS, INPUT, OUTPUT, STANDARD_POINTS, Point
 
 
 def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
@@ -41,9 +41,9 @@ def named_points(model: Model) -> list[str]:
     return list(dict.fromkeys(declared if model._capture_table.stacks else [*STANDARD_POINTS[:2], *declared]))
 
 
-def capture_points(model: Model) -> list[str]:
+def patterns_and_paths(model: Model) -> list[str]:
     paths = [point.module for point in model._capture_table.points.values() if point.slot == OUTPUT]
-    return list(dict.fromkeys([*named_points(model), *map(pattern_of, paths), *paths]))
+    return list(dict.fromkeys([*map(pattern_of, paths), *paths]))
 
 
 def points_matching(model: Model, pattern: str, layers: tuple[int, ...] | None) -> list[Point]:
@@ -65,8 +65,9 @@ def pick(point: str, layers: tuple[int, ...], numbers: Sequence[int], depth: int
 
 @at_trace_time_on_model
 def _matching(model: Model, pattern: str, layers: tuple[int, ...] | None) -> tuple[tuple[Any, ...], ...]:
-    outputs = [point for point in model._capture_table.points.values() if point.slot == OUTPUT]
-    points = [point for point in outputs if _matches(pattern, point.module)]
+    slot = INPUT if pattern.endswith(f":{INPUT}") else OUTPUT
+    outputs = [point for point in model._capture_table.points.values() if point.slot == slot]
+    points = [point for point in outputs if _matches(pattern.removesuffix(f":{INPUT}"), point.module)]
     if not points:
         raise ValueError(
             f"{type(model).__name__} has no module or point {pattern!r}. The nearest are {_nearest(model, pattern)}. "
@@ -96,7 +97,7 @@ def _matches(pattern: str, path: str) -> bool:
 
 
 def _nearest(model: Model, pattern: str) -> str:
-    choices = capture_points(model)
+    choices = [*named_points(model), *BLOCK_POINTS, *patterns_and_paths(model)]
     general = [choice for choice in choices if choice == pattern_of(choice)]
     shape = pattern_of(pattern)
     if shape in general and shape != pattern:

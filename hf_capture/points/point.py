@@ -6,11 +6,20 @@ from typing import Any, NamedTuple
 
 from ..trace.source import Side
 
-OUTPUT = "output"
+OUTPUT, INPUT = "output", "input"
+# A module's input, where the block goes on to add to that very tensor, so that an edit has to be made in place.
+STREAM = "stream"
+# A module's output, times the number that the block multiplies it by.
+SCALED = "scaled"
 STANDARD_POINTS = ("attentions", "hidden_states", "router_logits")
 CACHED_POINTS = ("keys", "values")
 # What attention modules report from inside, as [batch, tokens, heads, dim].
 STATE_POINTS = ("queries", *CACHED_POINTS, "head_outputs")
+# What they report as [batch, heads, query, key].
+SCORES, WEIGHTS = "attn_scores", "attentions"
+HEAD_POINTS = (*STATE_POINTS, SCORES, WEIGHTS)
+# The points of a block that a trial pass finds, in the order in which they are computed.
+BLOCK_POINTS = ("resid_pre", "attn_in", "attn_out", "resid_mid", "mlp_in", "mlp_act", "mlp_out", "resid_post")
 # The point of attention modules whose weights go up to the output by hand. Its channel only says that they are wanted.
 PASSED_BY_HAND = "attentions passed by hand"
 
@@ -20,8 +29,23 @@ class Point(NamedTuple):
     slot: str  # `OUTPUT`, or the name of a value from inside, such as "keys"
     layer: int | None
     side: Side | None  # whose tokens it follows; none for a part such as a vision tower
-    heads: int | None = None  # if its axes are [batch, tokens, heads, dim]
+    heads: int | None = None  # how many, if it has heads and the config says
     is_logits: bool = False
+    scale: float = 1.0
+    # What a trial pass found it to be, such as "mlp_act". That proves its axes too.
+    name: str | None = None
+
+    @property
+    def has_heads(self) -> bool:
+        return self.slot in HEAD_POINTS
+
+    @property
+    def has_keys(self) -> bool:
+        return self.slot in (SCORES, WEIGHTS)
+
+    @property
+    def title(self) -> str:
+        return self.key if self.name is None else f"{self.name} at layer {self.layer}"
 
     @property
     def key(self) -> str:
@@ -69,8 +93,10 @@ class Site:
 
     taps: tuple[Tap, ...] = ()
     is_block: bool = False
-    # Inside a block: its path from there, and whether a compiled block always offers its output.
+    # Inside a block: its path from there, and the slots that a compiled block always offers.
     inner_path: str | None = None
+    offers: tuple[str, ...] = ()
+    # One of a block's own modules with parts, such as its MLP. It keeps its twin between calls.
     is_offered: bool = False
     # On a model: the points that its forward collects.
     layouts: dict[str, Layout] | None = None

@@ -9,9 +9,10 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..compat.modules import OutputRecorder, declared_recorders, plain_path
-from .point import Tap
+from .point import BLOCK_POINTS, Tap
 
 _registered: WeakKeyDictionary[type, dict[str, Any]] = WeakKeyDictionary()
+_patterns: WeakKeyDictionary[type, dict[str, str]] = WeakKeyDictionary()
 _revision = 0
 
 
@@ -25,12 +26,16 @@ def register_points(model_class: type[PreTrainedModel], /, **recorders: Any) -> 
         model_class: The model whose submodules the recorders match.
         recorders: For each name, a module class, an `OutputRecorder`, or a list of these. When a module returns a
             tuple, a bare class means its second element for names that end in "attentions", and else its first.
+            One of a block's points, such as `mlp_act`, may also be given a pattern, such as "layers.*.fc2:input".
     """
     global _revision
     if not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
         raise TypeError(f"register_points takes a subclass of PreTrainedModel, not {model_class!r}.")
-    checked = {name: [_checked(name, one) for one in _as_list(recorder)] for name, recorder in recorders.items()}
+    patterns = {name: one for name, one in recorders.items() if name in BLOCK_POINTS and isinstance(one, str)}
+    others = {name: _as_list(recorder) for name, recorder in recorders.items() if name not in patterns}
+    checked = {name: [_checked(name, one) for one in listed] for name, listed in others.items()}
     _registered.setdefault(model_class, {}).update(checked)
+    _patterns.setdefault(model_class, {}).update(patterns)
     _revision += 1
 
 
@@ -76,6 +81,10 @@ def declared_points(model: PreTrainedModel) -> dict[str, list[Any]]:
 def extra_points(model: PreTrainedModel) -> dict[str, list[Any]]:
     """Registered points that the model does not declare."""
     return {point: one for point, one in _registered_for(model).items() if point not in declared_recorders(model)}
+
+
+def registered_pattern(model: nn.Module, name: str) -> str | None:
+    return next((_patterns[base][name] for base in type(model).__mro__ if name in _patterns.get(base, {})), None)
 
 
 def _registered_for(model: PreTrainedModel) -> dict[str, list[Any]]:

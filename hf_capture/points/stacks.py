@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from ..compat.modules import compiled_module_inside
 from ..trace.source import Side
 from .model import Model
-from .point import CACHED_POINTS, STANDARD_POINTS, STATE_POINTS, Layout, Named
+from .point import CACHED_POINTS, SCORES, STANDARD_POINTS, STATE_POINTS, Layout, Named
 
 _DEPTH_SETTINGS = ("num_hidden_layers", "num_layers", "num_decoder_layers", "decoder_layers", "encoder_layers")
 
@@ -40,7 +40,7 @@ def named_in(
             asked_as = point.removeprefix("cross_")
             size = {"attentions": (heads, None), "hidden_states": (None, width)}.get(asked_as, (None, None))
             found[point] = key, Named(asked_as, side, layout, *size, is_routed)
-    for point in STATE_POINTS if has_states and is_routed and side == "decoder" else ():
+    for point in (*STATE_POINTS, SCORES) if has_states and is_routed and side == "decoder" else ():
         count = None if point in CACHED_POINTS else heads
         found[point] = point, Named(point, side, layouts["attentions"], count or _most_key_heads(config, heads), width)
     return found

@@ -12,7 +12,7 @@ from ..trace.source import Side
 from .blocks import Block, mark_blocks
 from .model import Model
 from .paths import layer_in, modules_by_path
-from .point import OUTPUT, PASSED_BY_HAND, STANDARD_POINTS, Layout, Named, Point, Site
+from .point import INPUT, OUTPUT, PASSED_BY_HAND, STANDARD_POINTS, Layout, Named, Point, Site
 from .registry import Match, declared_points, extra_points, match_modules
 from .stacks import find_stacks, named_in, part_of, text_sizes
 
@@ -39,6 +39,12 @@ class Table:
     extra_points: tuple[str, ...] = ()
     # Where the encoder and the decoder are, if the model declares their points.
     stacks: dict[Side, str] = field(default_factory=dict)
+    # The decoder's self-attention modules by layer, if they all use Transformers' attention interface.
+    attending: dict[int, str] = field(default_factory=dict)
+    # For router logits and each registered point: the module and the element of its output, by layer.
+    tapped: dict[str, dict[int, tuple[str, int]]] = field(default_factory=dict)
+    # The small modules that compiled blocks offer values of. They have their twins while `generate` runs.
+    offering: tuple[str, ...] = ()
     # What trial passes have shown, by the question and the path.
     proved: dict[tuple[str, str], bool | None] = field(default_factory=dict)
 
@@ -63,8 +69,10 @@ def build_table(
     with_layers = [scope for scope in scopes if any(layout.numbers for layout in layouts[scope].values())]
     stacks = find_stacks(model, with_layers)
     for side, stack in stacks.items():
-        attending = sum("attentions" in sites[module].weight_points for module in stack.modules())
-        has_states = 0 < attending == len(layouts[stack].get("attentions", Layout()).numbers)
+        attending = [paths[module] for module in stack.modules() if "attentions" in sites[module].weight_points]
+        numbers = layouts[stack].get("attentions", Layout()).numbers
+        if (has_states := 0 < len(attending) == len(numbers)) and side == "decoder":
+            table.attending = dict(zip(numbers, attending, strict=True))
         routes = sites[stack].routes = {}
         for point, (key, named) in named_in(stack, side, len(stacks) > 1, layouts[stack], has_states).items():
             named.is_routed &= can_route
@@ -79,6 +87,10 @@ def build_table(
     table.extra_points = tuple(point for point in dict.fromkeys(extras) if point not in STANDARD_POINTS)
     for point in extras:
         table.named[point] = Named(point, "decoder", _layout(point, matches), is_registered=True)
+    for point in (*extras, "router_logits"):
+        sources = [(paths[one.module], tap.element) for one in matches for tap in one.taps if tap.point == point]
+        table.tapped[point] = dict(zip(_layout(point, matches).numbers, sources, strict=True))
+    table.offering = tuple(paths[one] for one, site in sites.items() if site.offers and not site.is_offered)
     _add_points(table, model, sites, has_towers=len(with_layers) > len(stacks) > 0)
     return table, sites
 
@@ -91,7 +103,7 @@ def _add_points(table: Table, model: Model, sites: dict[nn.Module, Site], *, has
         inside = (side for side, stack in table.stacks.items() if not stack or f"{path}.".startswith(f"{stack}."))
         side = next(inside, None if has_towers else "decoder")
         side = "decoder" if module is head else "encoder" if module in encoding else side
-        points = [Point(path, OUTPUT, layer_in(path), side, is_logits=module is head)]
+        points = [Point(path, slot, layer_in(path), side, is_logits=module is head) for slot in (OUTPUT, INPUT)]
         if sites[module].weight_points:
             weights = table.named.get(f"{side}_attentions") or table.named.get("attentions")
             heads = getattr(module, "num_heads", None) or (weights and side and weights.heads) or table.sizes.heads

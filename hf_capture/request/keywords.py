@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from ..compat.compiler import inlined_only
 from ..points.point import STANDARD_POINTS
-from .select import Select, as_indices
+from ..trace.indices import as_indices
+from .select import Select
 
 Asked = Literal[True] | Select
 _CHOICES = "True, False, an index, a list of indices or a Select"

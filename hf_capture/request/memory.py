@@ -7,6 +7,7 @@ import torch
 from ..compat.memory import require_memory
 from ..points.model import Model
 from ..points.paths import module_at
+from ..points.point import INPUT
 from .plan import Capture, Plan
 
 _REMEDY = (
@@ -50,7 +51,10 @@ def _values_per_token(model: Model, capture: Capture, keys: int, is_whole: bool)
     series = capture.series
     layers = sum(capture.wanted) if capture.wanted is not None else len(series.layers or (0,))
     if capture.module is not None:
-        return getattr(module_at(model, capture.module), "out_features", 0)
+        side = "in" if capture.places[0].slot == INPUT else "out"
+        return getattr(module_at(model, capture.module), f"{side}_features", 0)
+    if capture.point == "mlp_act" and capture.places:
+        return sum(getattr(module_at(model, place.module), "in_features", 0) for place in capture.places)
     if not series.is_attention:
         return layers * (capture.width or 0)
     heads = len(series.heads) if series.heads is not None and not is_whole else capture.heads or 1

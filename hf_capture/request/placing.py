@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..compat.compiler import at_trace_time_on_model, inlined_only
+from ..points.finding import points_to_edit, require_exact
 from ..points.model import Model
-from ..points.paths import module_at, points_matching
-from ..points.point import Point
+from ..points.paths import module_at
+from ..points.point import CACHED_POINTS, HEAD_POINTS, OUTPUT, SCORES, WEIGHTS, Point
+from ..trace.indices import Indices, PerRow
 from ..trace.tokens import counts_from_end
 from .edits import Edit
 from .select import checked_heads
@@ -16,6 +18,8 @@ from .select import checked_heads
 class Placed(NamedTuple):
     point: Point
     edits: tuple[Edit, ...]
+    # Each edit's own number for it: a block's output is also the next hidden state.
+    layers: tuple[int | None, ...]
 
 
 EditPlan = tuple[Placed, ...]
@@ -28,13 +32,19 @@ def place_edits(model: Model, edits: Any, *, generating: bool) -> EditPlan:
         raise TypeError(f"edits takes a list of Steer, Ablate and Patch, or Apply for any function, not {edits!r}.")
     placed: dict[str, Placed] = {}
     for edit in edits:
-        for fields, widths in _find_points(model, edit.path, edit.heads is not None):
+        for fields, widths in _find_points(model, edit.path, edit.layers, edit.heads is not None):
             point = Point(*fields)
-            _check(edit, point.side, point.heads, generating)
+            one = edit.at_layer(point.layer)
+            # A knockout comes before the softmax.
+            point = point if edit.keys is None else Point(point.module, SCORES, *fields[2:])
+            _check(one, point, generating)
             if widths:
-                require_width(edit, widths)
-            earlier = placed[point.key].edits if point.key in placed else ()
-            placed[point.key] = Placed(point, (*earlier, edit))
+                require_width(one, point, widths)
+            earlier = placed.get(point.key, Placed(point, (), ()))
+            placed[point.key] = Placed(point, (*earlier.edits, one), (*earlier.layers, point.layer))
+    for slot in (SCORES, WEIGHTS):
+        if layers := tuple(one.point.layer for one in placed.values() if one.point.slot == slot):
+            require_exact(model, slot, layers)
     return tuple(placed.values())
 
 
@@ -43,57 +53,81 @@ def require_rows_fit(plan: EditPlan, batch: int) -> None:
     """`batch` counts prompts, before beams repeat them."""
     for one in plan:
         for edit in one.edits if one.point.side else ():
-            for name, tensor in edit.tensors().items():
+            indices = {name: getattr(edit, name) for name in ("tokens", "heads", "features", "keys")}
+            tensors = {name: given.index for name, given in indices.items() if isinstance(given, PerRow)}
+            for name, tensor in (edit.tensors(one.point.has_heads) | tensors).items():
                 if len(tensor) not in (1, batch):
-                    raise wrong_rows(edit, name, len(tensor), batch)
+                    raise ValueError(
+                        f"{name} in {edit} has {len(tensor)} rows, and the input has {batch}. "
+                        "Give one, or one for each row."
+                    )
 
 
-def require_width(edit: Edit, widths: Any) -> None:
-    for name, tensor in edit.tensors().items():
-        if name != "strength" and tensor.shape[-1] not in widths:
+def require_width(edit: Edit, point: Point, widths: Any) -> None:
+    few = () if edit.features is None else (1, count_of(edit.features))
+    for name, tensor in edit.tensors(point.has_heads).items():
+        if name != "strength" and tensor.shape[-1] not in (*widths, *few):
             expected = " or ".join(map(str, sorted(widths)))
             raise ValueError(
                 f"The last axis of {name} in {edit} is {tensor.shape[-1]} wide, and {expected} is expected."
             )
+    if isinstance(edit.features, PerRow):
+        edit.features.require_fit(f"features in {edit}", None, max(widths))
+    for feature in edit.features if isinstance(edit.features, tuple) else ():
+        if not -max(widths) <= feature < max(widths):
+            raise IndexError(f"{point.title} has no feature {feature}. Its features are 0 to {max(widths) - 1}.")
 
 
-def wrong_rows(edit: Edit, name: str, rows: int, batch: int) -> ValueError:
-    return ValueError(f"{name} in {edit} has {rows} rows, and the input has {batch}. Give one, or one for each row.")
+def require_heads(edit: Edit, heads: int) -> None:
+    if isinstance(edit.heads, PerRow):
+        edit.heads.require_fit(f"heads in {edit}", None, heads)
+    elif edit.heads is not None:
+        checked_heads(edit.path, edit.heads, heads)
+    given = edit.tensors(True)
+    values = given.get("values", given.get("vector"))
+    if values is not None and values.shape[2] not in (1, count_of(edit.heads or ()), heads):
+        raise ValueError(f"{edit} has values for {values.shape[2]} heads. Give those that it names, or all {heads}.")
 
 
-def _check(edit: Edit, side: str | None, heads: int | None, generating: bool) -> None:
-    tokens = edit.tokens
-    if not generating and tokens == "generated":
-        raise ValueError(f"{edit} selects nothing in a forward pass. Use 'all', 'last' or a slice.")
-    if generating and not side:
+def count_of(indices: Indices) -> int:
+    return indices.index.shape[1] if isinstance(indices, PerRow) else len(indices)
+
+
+def _check(edit: Edit, point: Point, generating: bool) -> None:
+    if generating and not point.side:
         raise ValueError(f"{edit.path} is not part of the decoder or the encoder. Edit it in a forward pass.")
-    if side == "encoder" and tokens == "generated":
-        raise ValueError(f"{edit} selects nothing, because the encoder reads no generated token.")
-    if generating and side != "encoder" and counts_from_end(tokens):
-        raise ValueError(
-            f"{edit} counts from the end of the text, which generate does not know in time. "
-            "Use 'last_prompt', 'generated' or positions from 0."
-        )
-    if heads is not None:
-        checked_heads(edit.path, edit.heads or (), heads)
-        values = edit.tensors().get("values")
-        if values is not None and values.shape[2] not in (1, len(edit.heads or ()), heads):
+    for tokens in (edit.tokens,) if edit.keys is None else (edit.tokens, edit.keys):
+        if not generating and tokens == "generated":
+            raise ValueError(f"{edit} selects nothing in a forward pass. Use 'all', 'last' or a slice.")
+        if point.side == "encoder" and tokens == "generated":
+            raise ValueError(f"{edit} selects nothing, because the encoder reads no generated token.")
+        if generating and point.side != "encoder" and counts_from_end(tokens):
             raise ValueError(
-                f"{edit} has values for {values.shape[2]} heads. Give those that it names, or all {heads}."
+                f"{edit} counts from the end of the text, which generate does not know in time. "
+                "Use 'last_prompt', 'generated' or positions from 0."
             )
+    if point.has_keys and (edit.features is not None or edit.direction is not None):
+        raise ValueError(f"The last axis of {edit.path} is its keys, and has no features or directions. Use keys=.")
+    # Layers may differ in their key heads, so those are counted as they come.
+    if point.heads is not None and point.slot not in CACHED_POINTS:
+        require_heads(edit, point.heads)
 
 
 @at_trace_time_on_model
-def _find_points(model: Model, pattern: str, with_heads: bool) -> tuple[Any, ...]:
+def _find_points(model: Model, name: str, layers: tuple[int, ...] | None, with_heads: bool) -> tuple[Any, ...]:
     """Each point that matches, and the widths that its value may have."""
     table, found = model._capture_table, []
-    for point in points_matching(model, pattern, None):
-        module = module_at(model, point.module)
-        widths = _widths(module, table.sizes.width)
-        if with_heads:
+    for point in points_to_edit(model, name, layers):
+        if with_heads and not point.has_heads:
+            if point.name is not None or point.slot != OUTPUT:
+                raise ValueError(f"{name} has no heads. The points that do are {', '.join(HEAD_POINTS)}.")
             point = _heads_inside(model, point.module)
-            module = module_at(model, point.module)
+        module = module_at(model, point.module)
+        widths: tuple[int, ...] = ()
+        if point.slot == "head_outputs":
             widths = tuple(filter(None, [getattr(module, "v_head_dim", getattr(module, "head_dim", None))]))
+        elif point.slot == OUTPUT:
+            widths = _widths(module, table.sizes.width)
         found.append((tuple(point), widths))
     return tuple(found)
 

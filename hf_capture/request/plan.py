@@ -5,9 +5,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ..compat.compiler import inlined_only
+from ..points.finding import block_points, is_path, no_interface, require_exact
 from ..points.model import Model
 from ..points.paths import pick, points_matching
-from ..points.point import STANDARD_POINTS, STATE_POINTS, Named, Point
+from ..points.point import BLOCK_POINTS, HEAD_POINTS, SCORES, STANDARD_POINTS, Named, Point
 from ..trace.source import Series, Side
 from ..trace.trace import MEMBERS
 from .keywords import Asked, Request
@@ -33,6 +34,8 @@ class Capture(NamedTuple):
     is_registered: bool = False
     # The path of a module that reports only when it is asked to.
     module: str | None = None
+    # Where its values come from, if not from a model's declared modules: one for a path, or one for each layer.
+    places: tuple[Point, ...] = ()
     # Where a step may send its values at once, without waiting.
     step_device: torch.device | None = None
 
@@ -42,31 +45,35 @@ class Capture(NamedTuple):
 
     @property
     def from_any_depth(self) -> bool:
-        return self.is_registered or self.module is not None
+        return self.is_registered
 
 
 Plan = tuple[Capture, ...]
 
 
 @inlined_only
-def resolve(model: Model, request: Request, *, generating: bool) -> Plan:
+def resolve(model: Model, request: Request, *, generating: bool, differentiable: bool = False) -> Plan:
     plan: list[Capture] = []
     for name, asked in [*request.outputs.items(), *request.captures.items()]:
         select = EVERYTHING if asked is True else asked
+        # Only a value that is taken as it arrives can be given a gradient.
+        asked = select if differentiable else asked
         fields = {key: field for key, field in model._capture_table.named.items() if field.name == name}
+        is_module = name in (SCORES, *BLOCK_POINTS) and is_path(model, name)
         if select.tokens == "generated" and not generating:
             raise ValueError("tokens='generated' selects nothing in a forward pass. Use 'all', 'last' or a slice.")
-        if select.heads is not None and not (name.endswith("attentions") or name in STATE_POINTS):
-            raise ValueError(f"{name} has no heads. Heads can be selected in attentions, {', '.join(STATE_POINTS)}.")
+        if select.heads is not None and not (name.endswith("attentions") or name in HEAD_POINTS):
+            raise ValueError(f"{name} has no heads. Heads can be selected in {', '.join(HEAD_POINTS)}.")
         if name in STANDARD_POINTS and not fields:
             plan += _undeclared(model, name, asked, generating)
-        elif fields:
+        elif fields and not is_module:
             plan += _declared(fields, name, asked, in_output=name in request.outputs, generating=generating)
-        elif name in STATE_POINTS:
-            raise ValueError(
-                f"{type(model).__name__} does not pass its {name} through Transformers' attention interface. "
-                "Capture its projection modules by path: model.capture_points() lists them."
-            )
+            if name == SCORES:
+                require_exact(model, SCORES, None)
+        elif name in HEAD_POINTS and not is_module:
+            raise no_interface(model, name)
+        elif name in BLOCK_POINTS and not is_module:
+            plan.append(_of_blocks(model, name, select))
         else:
             plan += [_of_module(point, select) for point in points_matching(model, name, select.layers)]
     for capture in plan if generating else ():
@@ -80,7 +87,7 @@ def series_for(key: str, side: Side | None, select: Select, layers: tuple[int, .
     if member not in MEMBERS:
         member = "captured"
     tokens = "all" if side == "encoder" else select.tokens
-    is_attention = key.endswith("attentions") and layers is not None
+    is_attention = (key.endswith("attentions") or key == SCORES) and layers is not None
     return Series(key, member, layers, side, is_attention, select.heads, tokens, select.reduce is not None, in_output)
 
 
@@ -98,7 +105,7 @@ def _declared(
         layout, wanted = field.layout, None
         if route == "channel" and select.layers is not None and layout.numbers:
             wanted = pick(key, select.layers, layout.numbers, layout.depth)
-        series = series_for(key, field.side, select, layout.numbers, in_output)
+        series = series_for(key, field.side, select, layout.numbers, in_output).changed(depth=layout.depth or None)
         if select.heads is not None and field.heads is not None:
             series = series.changed(heads=tuple(checked_heads(key, select.heads, field.heads)))
         wants.append(Capture(series, point, select, route, wanted, field.heads, field.width, False, is_registered))
@@ -130,7 +137,16 @@ def _of_module(point: Point, select: Select) -> Capture:
     if point.side is None and select.tokens != "all":
         raise ValueError(f"{point.key} does not read the text's tokens, so it takes only tokens='all'.")
     series = series_for(point.key, point.side, select, None, False).changed(member="captured")
-    return Capture(series, point.key, select, "channel", None, None, None, point.is_logits, False, point.module)
+    return Capture(
+        series, point.key, select, "channel", None, None, None, point.is_logits, False, point.module, (point,)
+    )
+
+
+def _of_blocks(model: Model, name: str, select: Select) -> Capture:
+    points, depth = block_points(model, name, select.layers)
+    series = series_for(name, points[0].side, select, tuple(point.layer or 0 for point in points), False)
+    width = model._capture_table.sizes.width
+    return Capture(series.changed(depth=depth), name, select, "channel", None, None, width, places=tuple(points))
 
 
 def _without_repeats(plan: list[Capture]) -> Plan:

@@ -1,13 +1,13 @@
 """`Select`: which part of a point to capture."""
 
 import dataclasses
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..trace.tokens import check_tokens
+from ..trace.indices import as_indices
+from ..trace.tokens import read_tokens
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,10 +18,12 @@ class Select:
         layers: A block number or several. Negatives count from the end. Hidden states are numbered as in
             Transformers' tuple: 0 is the embedding output, and the last is after the final norm.
         heads: A head or several, which keep the order given.
-        tokens: "all", "prompt", "generated", "last_prompt", "last" (each row's last unmasked position), or a slice of
-            the padded columns. For attention these select queries, never keys.
+        tokens: "all", "prompt", "generated", "last_prompt", "last" (each row's last unmasked position), or a list of
+            these; a padded column, a list of them or a slice; or each row's own, as integers `[batch, n]` or a boolean
+            mask `[batch, tokens]`. For attention these select queries, never keys.
         reduce: Runs on the model's device before a value is stored. It gets `[batch, tokens, ...]` and keeps those two
             axes; for attention it gets `[batch, heads, query, key]` and keeps three. It must not mix tokens.
+            It may return several tensors, as `topk` does.
         dtype: What to store the values as.
         device: Where to store them, such as "cpu".
 
@@ -31,8 +33,8 @@ class Select:
 
     layers: Any = None
     heads: Any = None
-    tokens: str | slice = "all"
-    reduce: Callable[[torch.Tensor], torch.Tensor] | None = None
+    tokens: Any = "all"
+    reduce: Callable[[torch.Tensor], Any] | None = None
     dtype: torch.dtype | None = None
     device: Any = None
 
@@ -42,7 +44,7 @@ class Select:
                 object.__setattr__(self, name, as_indices(getattr(self, name), name, "an index or a list of indices"))
         if self.heads is not None and len(set(self.heads)) != len(self.heads):
             raise ValueError(f"heads={list(self.heads)} names a head twice.")
-        check_tokens(self.tokens)
+        object.__setattr__(self, "tokens", read_tokens(self.tokens))
         if self.reduce is not None and not callable(self.reduce):
             raise TypeError(
                 f"reduce takes a function of a tensor, such as lambda x: x.norm(dim=-1), not {self.reduce!r}."
@@ -66,17 +68,6 @@ class Select:
     def __repr__(self) -> str:
         given = [field.name for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
         return f"Select({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
-
-
-def as_indices(value: Any, name: str, choices: str) -> tuple[int, ...]:
-    if not isinstance(value, int | list | tuple | range) and hasattr(value, "tolist"):
-        value = value.tolist()
-    given = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | dict) else (value,)
-    if any(isinstance(index, bool) or not hasattr(type(index), "__index__") for index in given):
-        raise TypeError(f"{name} takes {choices}, not {value!r}.")
-    if not given:
-        raise ValueError(f"{name}={value!r} selects nothing. Pass {choices}.")
-    return tuple(operator.index(index) for index in given)
 
 
 def checked_heads(key: str, heads: tuple[int, ...], count: int) -> list[int]:

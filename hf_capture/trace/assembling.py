@@ -1,28 +1,48 @@
 """Building a `Trace` from an output: steps joined, beams followed and padding zeroed."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..compat.memory import require_memory
 from .entry import Entry
+from .indices import NONE
 from .joining import has_keys, join, take_tokens
+from .parts import named_parts
 from .source import UNKNOWN_TOKEN, Series, Source, Span
-from .tokens import Text, chosen_by, is_everything
+from .tokens import Chosen, Text, chosen_by, is_everything
 from .trace import Trace
 
 
 def assemble(output: Mapping[str, Any], source: Source) -> Trace:
     if source.problem is not None:
         raise ValueError(f"There is no trace, because {source.problem}. Read the output's own fields.")
+    given = source.tensors.get("values", {})
+    values = {series.key: (output if series.in_output else given)[series.key] for series in source.series}
+    trace = _lined_up(source.series, values, source)
+    if source.gradients is not None:
+        trace._gradients = _GradientTraces(source)
+    return trace
+
+
+class _GradientTraces:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __call__(self, scalar: Tensor) -> Trace:
+        assert self._source.gradients is not None
+        series = tuple(one.changed(is_gradient=True) for one in self._source.series)
+        return _lined_up(series, self._source.gradients(scalar), self._source)
+
+
+def _lined_up(every_series: tuple[Series, ...], values: dict[str, Any], source: Source) -> Trace:
     given = source.tensors
-    values = {series.key: (output if series.in_output else given["values"])[series.key] for series in source.series}
     token_ids, mask = _decoder_tokens(source)
     spans = source.spans or {}
     entries: list[Entry] = []
-    for series in source.series:
+    for series in every_series:
         if series.key in spans:
             assert mask is not None
             entries += _from_steps(series, values[series.key], source, mask)
@@ -55,10 +75,10 @@ def _decoder_tokens(source: Source) -> tuple[Tensor | None, Tensor | None]:
 
 def _from_one_pass(series: Series, values: tuple[Any, ...], source: Source, mask: Tensor | None) -> Iterator[Entry]:
     shape = source.tensors.get("shape") if series.side == "decoder" else None
-    for index, layer in _present(series, values):
-        value = values[index]
+    for index, place in _present(series, values):
+        value = named_parts(values[index])[place.part]
         if series.side is None or not series.follows_tokens:
-            yield _entry(series, layer, value, None)
+            yield _entry(series, place, value, None)
             continue
         if shape is not None and mask is not None:
             value = _unflattened(series, value, len(mask))
@@ -70,7 +90,7 @@ def _from_one_pass(series: Series, values: tuple[Any, ...], source: Source, mask
         positions = _positions_read(series, read, mask, shape is not None)
         fewest_axes = series.token_axis + (1 if series.is_reduced else 2)
         if positions is None or value.ndim < fewest_axes or value.shape[series.token_axis] != positions.shape[1]:
-            yield _entry(series, layer, value, None)
+            yield _entry(series, place, value, None)
             continue
         if shape is not None and len(value) != len(shape):
             raise ValueError(
@@ -83,16 +103,17 @@ def _from_one_pass(series: Series, values: tuple[Any, ...], source: Source, mask
             keyed = False
         elif has_own_keys and value.shape[3] != read.stop:
             # A static cache pads the keys at the end, and a sliding one has dropped the first.
-            value = nn.functional.pad(value[..., : read.stop], (max(0, read.stop - value.shape[3]), 0))
-        yield _entry(series, layer, value, positions.expand(len(value), -1), keyed)
+            dropped = max(0, read.stop - value.shape[3])
+            value = nn.functional.pad(value[..., : read.stop], (dropped, 0), value=series.unseen(value.dtype))
+        yield _entry(series, place, value, positions.expand(len(value), -1), keyed)
 
 
 def _positions_read(series: Series, read: range, mask: Tensor | None, is_known: bool) -> Tensor | None:
     chosen = chosen_by(series.tokens, Text(None, mask[:, read.start :] if is_known and mask is not None else None))
-    if isinstance(chosen, Tensor):
-        return read.start + chosen
     if not is_everything(chosen) and (not is_known or mask is None):
         return None
+    if isinstance(chosen, Tensor):
+        return torch.where(chosen < 0, NONE, read.start + chosen)
     return torch.tensor(read[chosen], dtype=torch.long)[None]
 
 
@@ -113,10 +134,14 @@ def _from_steps(series: Series, steps: tuple[Any, ...], source: Source, mask: Te
     spans = [span for _, _, span in used]
     held = torch.tensor([position for span in spans for position in span.positions])
 
-    for index, layer in _present(series, steps[used[0][0]]):
+    chosen = _among(chosen_by(series.tokens, Text(source.prompt_length, mask)), held, batch, source.is_step)
+    if chosen is not None and not chosen.shape[1]:
+        return
+
+    for index, place in _present(series, steps[used[0][0]]):
         parts = []
         for step, count, span in used:
-            part = _unflattened(series, steps[step][index], beams)
+            part = _unflattened(series, named_parts(steps[step][index])[place.part], beams)
             if part.ndim <= series.token_axis or (len(part), part.shape[series.token_axis]) != (beams, count):
                 raise ValueError(
                     f"{series.key} has shape {list(part.shape)} for {beams} rows of {count} tokens, so it cannot be "
@@ -127,18 +152,41 @@ def _from_steps(series: Series, steps: tuple[Any, ...], source: Source, mask: Te
         keyed = has_keys(series, parts)
         size = batch * parts[0].shape[1] * len(held) * length * parts[0].itemsize if keyed else 0
         remedy = "Read out.attentions step by step, or select fewer layers, heads or tokens."
-        require_memory(2 * size, parts[0].device, f"The trace of {series.key}, layer {layer},", remedy)
+        require_memory(2 * size, parts[0].device, f"The trace of {series.key}, layer {place.layer},", remedy)
         value, positions = join(series, parts, spans, range(length)), held.expand(batch, -1)
-        if isinstance(chosen := chosen_by(series.tokens, Text(source.prompt_length, mask)), Tensor):
-            positions = chosen.cpu()
-            value = take_tokens(value, series.token_axis, torch.searchsorted(held, positions).clamp(max=len(held) - 1))
-        yield _entry(series, layer, value, positions, keyed or (series.is_attention and not series.is_reduced))
+        if chosen is not None:
+            positions = chosen
+            value = take_tokens(value, series.token_axis, torch.searchsorted(held, positions))
+        yield _entry(series, place, value, positions, keyed or (series.is_attention and not series.is_reduced))
 
 
-def _present(series: Series, values: tuple[Any, ...]) -> list[tuple[int, int | None]]:
-    """The index and the layer number of each entry that holds a tensor."""
+def _among(chosen: Chosen, held: Tensor, batch: int, is_step: bool) -> Tensor | None:
+    """Each row's positions, where a row that ended early or began in a cache lacks some. None for all that are held."""
+    if isinstance(chosen, slice):
+        return None
+    chosen = chosen.cpu().expand(batch, -1)
+    chosen = torch.where(torch.isin(chosen, held), chosen, NONE)
+    if not is_step:
+        return chosen
+    order = (chosen == NONE).sort(dim=1, stable=True).indices
+    return chosen.gather(1, order)[:, : int((chosen != NONE).sum(1).max())].contiguous()
+
+
+class _Place(NamedTuple):
+    layer: int | None
+    part: str | None
+
+
+def _present(series: Series, values: tuple[Any, ...]) -> list[tuple[int, _Place]]:
+    """Each tensor's index among the values, its layer, and its name if `reduce` gave several."""
     numbers = [None] if series.layers is None else series.numbers_for(values)
-    return [(index, number) for index, number in enumerate(numbers) if isinstance(values[index], Tensor)]
+    parts = [named_parts(value) if series.is_reduced else {None: value} for value in values]
+    return [
+        (index, _Place(number, name))
+        for index, number in enumerate(numbers)
+        for name, part in parts[index].items()
+        if isinstance(part, Tensor)
+    ]
 
 
 def _unflattened(series: Series, value: Tensor, batch: int) -> Tensor:
@@ -147,17 +195,19 @@ def _unflattened(series: Series, value: Tensor, batch: int) -> Tensor:
     return value.unflatten(0, (batch, -1)) if is_flat and len(value) % batch == 0 else value
 
 
-def _entry(series: Series, layer: int | None, value: Tensor, positions: Tensor | None, keyed: bool = False) -> Entry:
+def _entry(series: Series, place: "_Place", value: Tensor, positions: Tensor | None, keyed: bool = False) -> Entry:
     return Entry(
         member=series.member,
         name=series.key if series.member == "captured" else None,
-        layer=layer,
+        layer=place.layer,
         tensor=value,
         positions=None if positions is None else positions.to(value.device),
         token_axis=series.token_axis,
         side=None if positions is None else series.side,
         key_side=series.key_side if keyed else None,
         heads=series.heads,
+        depth=series.depth,
+        part=place.part,
     )
 
 
@@ -178,7 +228,7 @@ def _zeroed(entry: Entry, masks: dict[str, Tensor | None]) -> Entry:
     mask = masks.get(entry.side or "")
     if entry.positions is None or mask is None or (entry.positions >= mask.shape[1]).any():
         return entry._replace(positions=None, side=None, key_side=None)
-    real = mask.to(entry.positions.device).gather(1, entry.positions)
+    real = mask.to(entry.positions.device).gather(1, entry.positions.clamp(min=0)) & (entry.positions != NONE)
     if real.all():
         return entry
     real = real.unsqueeze(1) if entry.token_axis == 2 else real

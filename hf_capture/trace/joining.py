@@ -25,8 +25,8 @@ def join(series: Series, parts: Sequence[Tensor], spans: Sequence[Span], keys: r
     shorter = {part.shape[3] for part, span in zip(parts, spans, strict=True) if part.shape[3] != span.end}
     if series.is_reduced and len(shorter) > 1:
         raise ValueError(f"reduce must give {series.key} the same shape at every step, or keep all of its keys.")
-    batch, heads = parts[0].shape[:2]
-    joined = parts[0].new_zeros(batch, heads, sum(part.shape[2] for part in parts), len(keys))
+    (batch, heads), unseen = parts[0].shape[:2], series.unseen(parts[0].dtype)
+    joined = parts[0].new_full((batch, heads, sum(part.shape[2] for part in parts), len(keys)), unseen)
     row = 0
     for part, span in zip(parts, spans, strict=True):
         if part.shape[3] > span.end:

@@ -1,7 +1,11 @@
 """What an output keeps so that a trace can be built from it later. Making it copies no captured tensor."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, Literal, NamedTuple
+
+import torch
+
+from .tokens import Tokens
 
 Side = Literal["decoder", "encoder"]
 UNKNOWN_TOKEN = -1
@@ -16,11 +20,14 @@ class Series(NamedTuple):
     side: Side | None  # whose tokens it follows; a model that has no encoder is all "decoder"
     is_attention: bool = False
     heads: tuple[int, ...] | None = None
-    tokens: str | slice = "all"
+    tokens: Tokens = "all"
     is_reduced: bool = False
     in_output: bool = True
     # False for a module's output that turned out not to be [batch, tokens, ...].
     follows_tokens: bool = True
+    # How many layers the model has of it, if that is known.
+    depth: int | None = None
+    is_gradient: bool = False
 
     def changed(self, **changes: Any) -> "Series":
         """As `_replace`, whose result torch 2.11 cannot carry across a graph break."""
@@ -36,6 +43,14 @@ class Series(NamedTuple):
         return 2 if self.is_attention else 1
 
     @property
+    def has_scores(self) -> bool:
+        return self.key == "attn_scores" and self.is_attention and not self.is_gradient
+
+    def unseen(self, dtype: torch.dtype) -> float:
+        """What stands for a key that a query did not see."""
+        return torch.finfo(dtype).min if self.has_scores and dtype.is_floating_point else 0
+
+    @property
     def key_side(self) -> Side | None:
         if not self.is_attention:
             return None
@@ -45,12 +60,17 @@ class Series(NamedTuple):
 class Span(NamedTuple):
     """The tokens that one step of `generate` gave values for."""
 
-    positions: range
+    positions: Sequence[int]
     # Its attention keys end here. Past a sliding window they do not begin at 0.
     end: int
 
 
 class Source:
+    # Whether it is one step of a stream, which holds no place for the tokens of other steps.
+    is_step = False
+    # After `differentiable=True`: from a scalar to its gradient at each value, laid out like `values`.
+    gradients: Callable[[Any], dict[str, Any]] | None = None
+
     def __init__(
         self,
         series: tuple[Series, ...],

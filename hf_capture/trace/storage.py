@@ -16,8 +16,9 @@ from torch import Tensor
 from .entry import TOKEN_TENSORS, Entry
 
 FORMAT = "hf_capture.trace"
-VERSION = 1
+VERSION = 2
 _DESCRIBED = ("member", "name", "layer", "token_axis", "side", "key_side", "heads")
+_OPTIONAL = ("depth", "part")
 
 Contents = tuple[list[Entry], dict[str, Any], dict[int, str] | None, bool]
 
@@ -34,8 +35,11 @@ def write(
         tensors |= {entry.label: entry.tensor, f"positions/{entry.label}": entry.positions}
     metadata = {
         "format": FORMAT,
-        "format_version": str(VERSION),
-        "entries": json.dumps({one.label: {name: getattr(one, name) for name in _DESCRIBED} for one in entries}),
+        # What a reader of version 1 would understand is written as that.
+        "format_version": str(VERSION if any(map(_needs_version_2, entries)) else 1),
+        "entries": json.dumps(
+            {one.label: {name: getattr(one, name) for name in (*_DESCRIBED, *_OPTIONAL)} for one in entries}
+        ),
         "token_strings": json.dumps(strings),
         "is_row": json.dumps(is_row),
     }
@@ -103,6 +107,10 @@ def raw_bytes(tensor: Tensor) -> Any:
     return flat.view(torch.uint8).numpy().data
 
 
+def _needs_version_2(entry: Entry) -> bool:
+    return entry.part is not None or (entry.positions is not None and bool((entry.positions < 0).any()))
+
+
 def _checksum(metadata: dict[str, str], tensors: dict[str, Tensor]) -> str:
     described = {name: value for name, value in metadata.items() if name != "checksum"}
     checksum = zlib.crc32(json.dumps(described, sort_keys=True).encode())
@@ -125,7 +133,7 @@ def _require_version(path: str | os.PathLike[str], metadata: dict[str, str]) -> 
 def _contents(metadata: dict[str, str], tensors: dict[str, Tensor], members: Collection[str]) -> Contents:
     entries = []
     for label, described in json.loads(metadata["entries"]).items():
-        fields = {name: described[name] for name in _DESCRIBED}
+        fields = {name: described[name] for name in _DESCRIBED} | {name: described.get(name) for name in _OPTIONAL}
         if fields["member"] not in members:
             raise ValueError(f"there is no member {fields['member']!r}")
         fields["heads"] = None if fields["heads"] is None else tuple(fields["heads"])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..compat.memory import size_in_words
 from .entry import TOKEN_TENSORS, Entry
+from .parts import Parts, map_parts, named_parts
 from .source import UNKNOWN_TOKEN
 
 MEMBERS = (
@@ -25,8 +26,24 @@ FilePath = str | os.PathLike[str]
 
 
 class _Held(dict[Any, Any]):
+    # How many layers the model has of it.
+    depth: int | None = None
+
     def __missing__(self, key: Any) -> Any:
-        raise KeyError(f"{key!r} was not captured. This member holds {list(self) or 'nothing'}.")
+        if (number := self.number_of(key)) != key and number in self:
+            return self[number]
+        meaning = "" if number == key else f", which is layer {number} of the model,"
+        raise KeyError(f"{key!r}{meaning} was not captured. This member holds {list(self) or 'nothing'}.")
+
+    def number_of(self, key: Any) -> Any:
+        """A negative number counts back from the model's last layer, as in `Select`."""
+        return key + self.depth if isinstance(key, int) and self.depth and -self.depth <= key < 0 else key
+
+    def stack(self, dim: int = 0) -> Any:
+        """The layers that are held, in order, as one tensor with a new axis."""
+        if not self or not all(isinstance(layer, int) for layer in self):
+            raise ValueError(f"stack joins the layers of one point, and this holds {list(self) or 'nothing'}.")
+        return map_parts(lambda *layers: torch.stack(layers, dim), *(self[layer] for layer in sorted(self)))
 
 
 class Trace:
@@ -42,14 +59,15 @@ class Trace:
         token_ids, mask, encoder_token_ids, encoder_mask: `[batch, tokens]`. An id that the call never saw is -1.
     """
 
-    attentions: dict[int, Tensor]
-    cross_attentions: dict[int, Tensor]
-    encoder_attentions: dict[int, Tensor]
-    hidden_states: dict[int, Tensor]
-    encoder_hidden_states: dict[int, Tensor]
-    router_logits: dict[int, Tensor]
-    encoder_router_logits: dict[int, Tensor]
+    attentions: _Held
+    cross_attentions: _Held
+    encoder_attentions: _Held
+    hidden_states: _Held
+    encoder_hidden_states: _Held
+    router_logits: _Held
+    encoder_router_logits: _Held
     captured: dict[str, Any]
+    _gradients: Callable[[Tensor], "Trace"] | None = None
 
     def __init__(
         self,
@@ -67,12 +85,30 @@ class Trace:
         for member in MEMBERS:
             setattr(self, member, _Held())
         for entry in self._entries:
-            if entry.name is None:
-                getattr(self, entry.member)[entry.layer] = entry.tensor
-            elif entry.layer is None:
-                self.captured[entry.name] = entry.tensor
+            held: Any = getattr(self, entry.member)
+            key = entry.name if entry.layer is None else entry.layer
+            if entry.layer is not None:
+                held = held if entry.name is None else held.setdefault(entry.name, _Held())
+                held.depth = entry.depth
+            if entry.part is None:
+                held[key] = entry.tensor
             else:
-                self.captured.setdefault(entry.name, _Held())[entry.layer] = entry.tensor
+                held[key] = Parts.of((named_parts(held[key]) if key in held else {}) | {entry.part: entry.tensor})
+
+    def grad(self, scalar: Tensor) -> "Trace":
+        """After `forward(..., differentiable=True)`: the same trace, holding the scalar's gradient at each point.
+
+        A `reduce` is applied to the gradient. The parameters' `.grad` are left alone, and the graph is kept.
+        """
+        if self._gradients is None:
+            raise ValueError(
+                "This trace has no gradients. Pass differentiable=True to the model's forward call, and use the trace "
+                "of that call's own output."
+            )
+        return self._gradients(scalar)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_gradients"}
 
     def positions(self, member: str, key: int | str) -> Tensor:
         """The position of each token that `member[key]` holds, as `[batch, tokens]`."""
@@ -98,7 +134,7 @@ class Trace:
             return None if values is None else values[index] if kept is None else values[index][kept]
 
         masks = {"decoder": mask, "encoder": encoder_mask}
-        return Trace(
+        row = Trace(
             # What does not follow the batch, such as a vision tower's output, has no row to take.
             [entry.row(index, masks) if len(entry.tensor) == batch else entry for entry in self._entries],
             real(self.token_ids, mask),
@@ -108,6 +144,7 @@ class Trace:
             token_strings=self._token_strings,
             is_row=True,
         )
+        return self._passing_gradients(row, lambda gradients: gradients.row(index))
 
     def to(self, device: torch.device | str | int) -> "Trace":
         """A trace with every tensor on `device`."""
@@ -192,6 +229,7 @@ class Trace:
             heads = "" if entry.heads is None else f", heads {list(entry.heads)}"
             what = f"{list(entry.tensor.shape)} {str(entry.tensor.dtype).removeprefix('torch.')}{heads}"
             name = entry.member if entry.name is None else f"captured[{entry.name!r}]"
+            what = what if entry.part is None else f"{entry.part} {what}"
             groups.setdefault((name, f"{what} on {entry.tensor.device}"), []).append(entry)
         lines = [f"Trace({shape}{size})"]
         for (name, what), entries in groups.items():
@@ -204,6 +242,7 @@ class Trace:
             raise ValueError(f"A trace has no member {member!r}. Its members are {', '.join(MEMBERS)}.")
         # This raises for a key that is not held.
         getattr(self, member)[key]
+        key = getattr(self, member).number_of(key)
         return next(one for one in self._entries if one.member == member and key == (one.name or one.layer))
 
     def _token_tensors(self) -> dict[str, Tensor | None]:
@@ -215,7 +254,13 @@ class Trace:
 
         entries = [one._replace(tensor=change(one.tensor), positions=changed(one.positions)) for one in self._entries]
         tokens = {name: changed(tensor) for name, tensor in self._token_tensors().items()}
-        return Trace(entries, **tokens, token_strings=self._token_strings, is_row=self._is_row)
+        mapped = Trace(entries, **tokens, token_strings=self._token_strings, is_row=self._is_row)
+        return self._passing_gradients(mapped, lambda gradients: gradients._mapped(change))
+
+    def _passing_gradients(self, derived: "Trace", derive: Callable[["Trace"], "Trace"]) -> "Trace":
+        if self._gradients is not None:
+            derived._gradients = lambda scalar: derive(self.grad(scalar))
+        return derived
 
     def _labels(self, side: str | None, length: int) -> list[str]:
         """For a row: each token's string, or else its id, or else its position."""
