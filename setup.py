@@ -13,7 +13,7 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["hf_capture", "hf_capture.*"]),
-    package_data={"hf_capture": ["py.typed", "cpu/tiled.cpp", "trace/page.html"]},
+    package_data={"hf_capture": ["py.typed", "cpu/tiled.cpp", "pictures/web/*"]},
     python_requires=">=3.11",
     install_requires=[
         "torch>=2.11,<3",

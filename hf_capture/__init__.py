@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from .harvesting.reading import Harvest, open_harvest
     from .model.loading import CaptureModel
     from .model.mixin import CaptureMixin
+    from .pictures.heatmap import show_heatmap
+    from .pictures.lens import show_lens
+    from .pictures.text import show_tokens
     from .points.registry import register_points
     from .replay.graphed import graphed
     from .request.edits import Ablate, Apply, Patch, Steer
@@ -45,6 +48,9 @@ __all__ = [
     "harvest",
     "open_harvest",
     "register_points",
+    "show_heatmap",
+    "show_lens",
+    "show_tokens",
     "watch_compile",
 ]
 
@@ -67,6 +73,9 @@ _MODULE_OF = {
     "harvest": ".harvesting.harvest",
     "open_harvest": ".harvesting.reading",
     "register_points": ".points.registry",
+    "show_heatmap": ".pictures.heatmap",
+    "show_lens": ".pictures.lens",
+    "show_tokens": ".pictures.text",
     "watch_compile": ".compiler.watching",
 }
 

@@ -49,9 +49,8 @@ LEAF_FILES = (
     "hf_capture/cli.py",
     "hf_capture/commands/*.py",
     "hf_capture/harvesting/*.py",
+    "hf_capture/pictures/*.py",
     "hf_capture/testing/*.py",
-    "hf_capture/trace/maps.py",
-    "hf_capture/trace/page.py",
     "hf_capture/trace/plotting.py",
     "hf_capture/trace/storage.py",
 )

@@ -166,22 +166,38 @@ class Trace:
             head: The model's number for it.
             member: "attentions", "cross_attentions" or "encoder_attentions". By default the first that is held.
         """
-        from .maps import attention_maps
-        from .plotting import plot
+        from ..pictures.figure import plot
+        from .plotting import attention_maps
 
-        return plot(attention_maps(self, row, member, tokenizer), layer, head, ax)
+        maps = attention_maps(self, row, member, tokenizer)
+        layer = next(iter(maps.layers)) if layer is None else layer
+        if layer not in maps.layers:
+            raise IndexError(f"Layer {layer} was not captured. This trace has layers {in_words(maps.layers)}.")
+        if head is not None and head not in maps.heads[layer]:
+            raise IndexError(f"Head {head} was not captured. Layer {layer} has heads {in_words(maps.heads[layer])}.")
+        return plot(maps, layer, head, ax)
 
     def to_html(
-        self, path: FilePath | None = None, *, row: int = 0, member: str | None = None, tokenizer: Any = None
+        self,
+        path: FilePath | None = None,
+        *,
+        row: int = 0,
+        member: str | None = None,
+        tokenizer: Any = None,
+        prompt_length: int | None = None,
     ) -> Any:
-        """An offline page for exploring attention. It is written to `path`, and the result shows in a notebook."""
-        from .maps import attention_maps
-        from .page import render
+        """An offline page for exploring attention. It is written to `path`, and the result shows in a notebook.
+
+        Args:
+            prompt_length: Where to mark the end of the prompt: the width of `input_ids`, with any padding.
+        """
+        from ..pictures.attention import attention_page
+        from .plotting import attention_maps
         from .storage import write_atomically
 
-        page = render(attention_maps(self, row, member, tokenizer))
+        page = attention_page(attention_maps(self, row, member, tokenizer, prompt_length))
         if path is not None:
-            write_atomically(path, lambda temporary: temporary.write_text(page, encoding="utf-8"))
+            write_atomically(path, page.save)
         return page
 
     def __repr__(self) -> str:

@@ -1,0 +1,1 @@
+"""Pictures of plain tensors and strings. Nothing here knows of a trace or a model."""
