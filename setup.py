@@ -32,6 +32,8 @@ setup(
         "plot": ["matplotlib>=3.7"],
         "test": [
             "matplotlib>=3.7",
+            "bertviz",
+            "circuitsvis",
             "datasets",
             "peft",
             "playwright",
