@@ -112,7 +112,7 @@ class _Dissecting(Trial):
 
     def inspect(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, args: Any, kwargs: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         path, site = self.paths.get(module, ""), module._capture_site
         self._states |= {(path, "keys"): key, (path, "values"): value}
         own = [name for name in site.eager_keywords if kwargs.get(name) is not None]
@@ -191,7 +191,7 @@ def _is_reproduced(module: Any, query: Tensor, key: Tensor, value: Tensor, mask:
 def _inputs(model: Model) -> dict[str, Any]:
     """Token ids, or else as little of an image or a sound as will do."""
     inputs, config, name = token_inputs(model, *SIZES[0]), model.config, model.main_input_name
-    like = {"dtype": model.dtype, "device": model.device}
+    like: dict[str, Any] = {"dtype": model.dtype, "device": model.device}
     if "use_cache" in model._capture_parameters and model.can_generate():
         inputs["use_cache"] = True
     if name == "input_ids":

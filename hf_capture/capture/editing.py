@@ -1,6 +1,7 @@
 """Applying edits: one function for each point, the same in `forward`, in a prompt and in a step."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,7 +76,7 @@ class Change:
             if isinstance(edit := run[0], Apply):
                 value = _call_untraced(edit, point, layer, cursor, value.expand(shape))
             elif edit.direction is not None:
-                work = partial(projection_terms, edit, cursor, *sizes)
+                work: Any = partial(projection_terms, edit, cursor, *sizes)
                 across, along, where = before_each_step(partial(cursor.remembered, point, run, sizes, work))
                 exact = value.expand(shape).to(across.dtype)
                 part = (exact.flatten(1, -2) @ across @ along).reshape(shape)

@@ -146,15 +146,10 @@ def _for_heads(scoring: Scoring, heads: list[int]) -> Scoring:
         return torch.stack([tensor[:, head // group] for head in heads], 1)
 
     query = torch.stack([scoring.query[:, head] for head in heads], 1)
+    key: Any = take(scoring.key)
     return Scoring(
-        query,
-        take(scoring.key),
-        take(scoring.mask),
-        scoring.is_causal,
-        scoring.scale,
-        take(scoring.bias),
-        scoring.softcap,
-    )  # type: ignore[arg-type]
+        query, key, take(scoring.mask), scoring.is_causal, scoring.scale, take(scoring.bias), scoring.softcap
+    )
 
 
 def _for_rows(scoring: Scoring, rows: Tensor) -> Scoring:

@@ -84,7 +84,7 @@ class CaptureMixin(DecodingMixin, Root):
     def unembed(self: Any, hidden: torch.Tensor) -> torch.Tensor:
         """The logits for `[..., width]` states of the stream: the final norm, the head, and any scale or cap.
 
-        The last of `hidden_states` has had its norm already. Use "resid_post" of the last layer in its place.
+        The last of `hidden_states` has had its norm already, so use the last layer's "resid_post".
         """
         if not torch.compiler.is_dynamo_compiling() and this_thread().collector is None and current_call(self) is None:
             state_of(self).keep_installed(self)

@@ -31,7 +31,7 @@ def points_to_edit(model: Model, name: str, layers: Layers) -> list[Point]:
 
 
 @at_trace_time_on_model
-def require_exact(model: Model, slot: str, layers: Layers) -> None:
+def require_exact(model: Model, slot: str, layers: tuple[int | None, ...] | None) -> None:
     """For the points of attention that hf_capture computes or writes itself."""
     obstacles = model._capture_anatomy().obstacles
     for layer, path in model._capture_table.attending.items():

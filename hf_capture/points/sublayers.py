@@ -139,8 +139,7 @@ class Dissection:
             chain = [node] if node.kind == NORM else [*chain, node]
         for call in self._calls:
             if call.input in chain and call.inputs.count(call.input) == 1 and self._is_like_stream(call.input):
-                users = {one for one in call.input.users if one in sublayer.nodes}
-                if users == set(filter(call.made, call.input.users)):
+                if sublayer.nodes.intersection(call.input.users) == set(filter(call.made, call.input.users)):
                     return Spot(call.path, INPUT)
         norm = chain[0]
         if norm.kind == NORM and sublayer.nodes.issuperset(norm.users) and self._runs_once(norm.function):

@@ -12,7 +12,7 @@ class Parts(tuple[Tensor, ...]):
     names: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, named: dict[str, Tensor]) -> "Parts":
+    def of(cls, named: dict[Any, Tensor]) -> "Parts":
         parts = cls(named.values())
         parts.names = tuple(named)
         return parts
