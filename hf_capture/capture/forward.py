@@ -9,6 +9,7 @@ from transformers.utils import ModelOutput
 
 from ..compat.caches import cache_in, is_static, past_length
 from ..compat.compiler import inlined_only, is_exporting
+from ..compat.modules import is_compiled_in_place, is_compiled_wrapper
 from ..points.model import Model
 from ..points.paths import modules_by_path
 from ..request.keywords import read_request
@@ -38,6 +39,12 @@ def _call_differentiable(model: Model, forward: Callable[..., Any], args: Any, k
     """A compiled graph has no gradient at a value that it goes on from."""
     if read_request(kwargs, model._capture_table.extra_points).is_empty():
         raise ValueError("differentiable=True gives gradients at what is captured, and nothing is. Pass capture=.")
+    for path, module in model.named_modules():
+        if path and (is_compiled_in_place(module) or is_compiled_wrapper(module)):
+            raise ValueError(
+                f"You have compiled {path}, and a compiled graph has no gradients at the values inside it. "
+                "Use differentiable=True on a model whose modules are not compiled one by one."
+            )
     gradients = Gradients()
     given = {name: kwargs[name] for name in kwargs if name.endswith("inputs_embeds") and kwargs[name] is not None}
     embeds = {name: gradients.anchored(one) for name, one in given.items()}

@@ -103,7 +103,8 @@ def run_pass(model: Model, this: Pass, forward: Callable[[], Any]) -> tuple[Any,
         this.caller = outer.shared.caller
     shared = _opened(model, this)
     untap = model._capture_tap(this.named_modules())
-    context.collector = Collector({}, {}, shared) if shared.channels or shared.changes or this.caller else None
+    has_work = shared.channels or shared.changes or this.caller or this.gradients
+    context.collector = Collector({}, {}, shared) if has_work else None
     try:
         outputs = forward() if this.early_stop is None else this.early_stop.run(forward)
     finally:

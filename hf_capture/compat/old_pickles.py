@@ -16,6 +16,7 @@ _MOVED = {
     "capture.taps": {name: f"model.twins:{name}" for name in ("Tapped", "_new_twin")},
     "runtime": {},
     "runtime.report": {name: f"compiler.report:{name}" for name in ("CompileReport", "Finding")},
+    "trace.page": {"Page": "pictures.page:Page"},
 }
 
 

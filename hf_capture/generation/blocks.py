@@ -103,21 +103,29 @@ class StepCaller(_Caller):
                 if has_hooks
                 else stock_call(*args, **kwargs)
             )
-        if module in self._step.uncompiled:
+        if not modules.call_is_forward(module):
             return self._call_block(module, stock_call, *args, **kwargs)
-        return self._call_with_hooks(module, partial(self._call_block, module, None), args, kwargs)
+        uncompiled = module.forward if module in self._step.uncompiled else None
+        return self._call_with_hooks(module, partial(self._call_block, module, uncompiled), args, kwargs)
 
     def _call_with_hooks(self, module: nn.Module, forward: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """As `nn.Module.__call__`, with the hooks between two stretches of a replay."""
         if not modules.has_user_hooks(module):
             return forward(*args, **kwargs)
         # A step whose hooks take keywords is never recorded.
-        if modules.has_hooks_with_keywords(module):
-            args, kwargs = modules.after_pre_hooks(module, args, kwargs)
-            return modules.after_hooks(module, args, kwargs, forward(*args, **kwargs))
+        takes_keywords, collector = modules.has_hooks_with_keywords(module), this_thread().collector
         if module._forward_pre_hooks:
-            args = between_stretches(lambda *given: modules.after_pre_hooks(module, given, {})[0], *args)
+            # The twin has left the module's input to us. A hook may remove itself, so this is asked first.
+            wants_input = collector.wants_input(module)
+            if takes_keywords:
+                args, kwargs = modules.after_pre_hooks(module, args, kwargs)
+            else:
+                args = between_stretches(lambda *given: modules.after_pre_hooks(module, given, {})[0], *args)
+            if wants_input:
+                args, kwargs = collector.enter(module, args, kwargs)
         output = forward(*args, **kwargs)
+        if takes_keywords:
+            return modules.after_hooks(module, args, kwargs, output)
         if not module._forward_hooks:
             return output
         return between_stretches(lambda given, made: modules.after_hooks(module, given, {}, made), args, output)

@@ -199,16 +199,16 @@ class Generation:
 
         mask = self._prompt_mask(prompt, kwargs)
         self._prompt_length, rows_are_final = mask.shape[1], not has_drafts and (config.num_beams or 1) == 1
+        most_read = mask.shape[1] + (config.max_length or 0) - prompt.shape[1] - 1
+        for capture in plan:
+            prompts = len(mask) // max(config.num_beams or 1, config.num_return_sequences or 1)
+            require_tokens_fit(capture.series.tokens, "tokens", prompts, most_read, mask.shape[1])
         self._transcript = Transcript(self.model, plan, mask, rows_are_final=rows_are_final)
         if self.listener is not None or (plan and rows_are_final):
             after_token = partial(self._after_token, kwargs.get("encoder_outputs"))
             kwargs["stopping_criteria"] = _NotingFinishes(kwargs["stopping_criteria"], after_token)
 
         edits = tuple(one for one in self.edits if one.point.side != "encoder")
-        most_read = mask.shape[1] + (config.max_length or 0) - prompt.shape[1] - 1
-        for capture in plan:
-            prompts = len(mask) // max(config.num_beams or 1, config.num_return_sequences or 1)
-            require_tokens_fit(capture.series.tokens, "tokens", prompts, most_read, mask.shape[1])
         self._cursor = Cursor(Text(mask.shape[1], mask, is_whole=False), None, most_read)
         require_positions_fit(edits, self._cursor, mask.shape[1])
         self._changes = changes_for(self.model, edits, self._cursor, Cursor())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 
+from ..points.point import SCORES
 from ..trace.entry import Entry
 from .answers import Answer, Call, Ends
 from .editing import Edits
@@ -138,7 +139,9 @@ def _joined(entries: list[Entry], length: int) -> Entry:
     tensors = [entry.tensor for entry in entries]
     if first.key_side == "decoder":
         # A token gives no weight to the keys that came after its call.
-        tensors = [nn.functional.pad(tensor, (0, length - tensor.shape[-1])) for tensor in tensors]
+        has_scores = first.name == SCORES and first.tensor.is_floating_point()
+        unseen = torch.finfo(first.tensor.dtype).min if has_scores else 0
+        tensors = [nn.functional.pad(tensor, (0, length - tensor.shape[-1]), value=unseen) for tensor in tensors]
     positions = [entry.positions for entry in entries if entry.positions is not None]
     if len(positions) < len(entries):
         return first._replace(positions=None)

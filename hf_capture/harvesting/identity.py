@@ -94,7 +94,8 @@ def _differences(earlier: Manifest, asked: Manifest, tolerance: float) -> Iterat
         given = {"max_new_tokens": None} | (earlier.generation or {})
         listed = ", ".join(f"{name}={value}" for name, value in given.items() if name != "fingerprint")
         yield f"other generation settings, with {listed}"
-    old, new = ({kept.label: kept for kept in one.selection} for one in (earlier, asked))
+    # Format version 1 has no depth.
+    old, new = ({kept.label: kept._replace(depth=None) for kept in one.selection} for one in (earlier, asked))
     if old != new:
         label = next(label for label in old | new if old.get(label) != new.get(label))
         yield f"another selection: {label} {'differs' if label in old and label in new else 'is in only one of them'}"

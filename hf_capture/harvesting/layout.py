@@ -41,6 +41,8 @@ class Kept(NamedTuple):
     dtype: str
     shape: list[int]  # of an empty text's tensor
     is_reduced: bool
+    depth: int | None = None
+    part: str | None = None
 
     @classmethod
     def of(cls, entry: Entry, tokens: Any, is_reduced: bool) -> "Kept":
@@ -61,18 +63,20 @@ class Kept(NamedTuple):
             str(entry.tensor.dtype).removeprefix("torch."),
             shape,
             is_reduced,
+            entry.depth,
+            entry.part,
         )
 
     @property
     def label(self) -> str:
-        return label_of(self.member, self.name, self.layer)
+        return label_of(self.member, self.name, self.layer, self.part)
 
     def empty(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=getattr(torch, self.dtype))
 
     def entry(self, tensor: torch.Tensor, positions: torch.Tensor) -> Entry:
         heads = None if self.heads is None else tuple(self.heads)
-        return Entry(*self[:3], tensor, positions, self.token_axis, self.side, self.key_side, heads)
+        return Entry(*self[:3], tensor, positions, self.token_axis, self.side, self.key_side, heads, *self[-2:])
 
     def most_bytes(self, lengths: dict[str, int], prompt: int, *, is_pooled: bool) -> int:
         """`lengths` has the tokens that each side reads, of which the decoder's first are its `prompt`."""

@@ -62,7 +62,11 @@ class Manifest:
         return ids | (GENERATED if self.generation and self.version > 1 else {})
 
     def as_json(self) -> dict[str, Any]:
-        fields = vars(self) | {"selection": [kept._asdict() for kept in self.selection], "cut": self.cut._asdict()}
+        newer = ("depth", "part") if self.version == 1 else ()
+        selection = [
+            {name: one for name, one in kept._asdict().items() if name not in newer} for kept in self.selection
+        ]
+        fields = vars(self) | {"selection": selection, "cut": self.cut._asdict()}
         fields = {name: fields[name] for name in fields if name not in ("version", *_NOT_IN_VERSION[self.version])}
         return {"format": FORMAT, "format_version": self.version, **fields}
 

@@ -123,6 +123,10 @@ def capturing_generate(generate: Method) -> Method:
             return generate(self, *args, **kwargs)
         prompt = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
         require_prompt(prompt, kwargs.get("inputs_embeds"))
+        if kwargs.pop("differentiable", False):
+            raise ValueError(
+                "generate keeps no gradients. Generate first, then pass its sequences to forward with differentiable=True."
+            )
         state = state_of(self)
         state.keep_installed(self)
         if len(args) > 1:
@@ -221,7 +225,7 @@ def _require_nothing_of_ours(model: Model, method: str, kwargs: dict[str, Any]) 
     points = (*STANDARD_POINTS, *model._capture_table.extra_points)
     given = [
         name
-        for name in ("edits", "capture", *(f"output_{point}" for point in points))
+        for name in ("edits", "capture", "differentiable", *(f"output_{point}" for point in points))
         if kwargs.get(name) not in (None, False, [], {})
     ]
     if given:

@@ -77,7 +77,7 @@ class CaptureMixin(DecodingMixin, Root):
         return self._capture_inherited_forward(*args, **kwargs)
 
     def capture_points(self: Any) -> list[str]:
-        """Every name that `capture=` takes: the named points, the patterns and each path. It prints as a short table."""
+        """Every name that `capture=` takes: named points, patterns and paths. It prints as a short table."""
         state_of(self).keep_installed(self)
         return capture_points(self)
 

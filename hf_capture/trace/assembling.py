@@ -56,7 +56,10 @@ def _lined_up(every_series: tuple[Series, ...], values: dict[str, Any], source: 
     masks = {"decoder": mask, "encoder": encoder_mask}
     for index, entry in enumerate(entries):
         entries[index] = _zeroed(entry, masks)
+    if any(series.is_gradient for series in every_series):
+        entries = [_without_padded_keys(entry, masks) for entry in entries]
     trace = Trace(entries, token_ids, mask, encoder_ids, encoder_mask)
+    trace._prompt_columns = source.prompt_length
     return trace if source.tokenizer is None else trace.with_tokens(source.tokenizer)
 
 
@@ -234,6 +237,14 @@ def _zeroed(entry: Entry, masks: dict[str, Tensor | None]) -> Entry:
     real = real.unsqueeze(1) if entry.token_axis == 2 else real
     padding = ~real.reshape(*real.shape, *[1] * (entry.tensor.ndim - real.ndim))
     return entry._replace(tensor=entry.tensor.masked_fill(padding, 0))
+
+
+def _without_padded_keys(entry: Entry, masks: dict[str, Tensor | None]) -> Entry:
+    """A padding key has no weight. The gradient there follows what the model made of the padding, which is arbitrary."""
+    mask = masks.get(entry.key_side or "")
+    if mask is None or mask.shape[1] != entry.tensor.shape[3]:
+        return entry
+    return entry._replace(tensor=entry.tensor.masked_fill(~mask.to(entry.tensor.device)[:, None, None], 0))
 
 
 def _repeated(value: Any, batch: int | None) -> Any:

@@ -27,7 +27,7 @@ class PerRow:
             tensor = order.indices.masked_fill(~order.values, NONE)[:, : int(tensor.sum(1).max())]
         if not tensor.numel():
             raise ValueError(f"{name} selects nothing in any row.")
-        self.index = tensor.long().clone()
+        self.index, self._largest = tensor.long().clone(), int(tensor.max())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PerRow) and self.width == other.width and torch.equal(self.index, other.index)
@@ -49,8 +49,8 @@ class PerRow:
             return
         if self.width is not None and self.width != count and not (may_be_wider and self.width > count):
             raise ValueError(f"{name} is a mask with {self.width} columns, and {count} are expected.")
-        if self.width is None and not may_be_wider and (largest := int(self.index.max())) >= count:
-            raise IndexError(f"{name} holds the index {largest}, and the valid ones are 0 to {count - 1}.")
+        if self.width is None and not may_be_wider and self._largest >= count:
+            raise IndexError(f"{name} holds the index {self._largest}, and the valid ones are 0 to {count - 1}.")
 
 
 Indices = tuple[int, ...] | PerRow

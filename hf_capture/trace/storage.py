@@ -6,7 +6,7 @@ import secrets
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,16 +20,17 @@ VERSION = 2
 _DESCRIBED = ("member", "name", "layer", "token_axis", "side", "key_side", "heads")
 _OPTIONAL = ("depth", "part")
 
-Contents = tuple[list[Entry], dict[str, Any], dict[int, str] | None, bool]
+
+class Contents(NamedTuple):
+    entries: list[Entry]
+    tokens: dict[str, Any]
+    strings: dict[int, str] | None
+    is_row: bool
+    prompt_length: int | None
 
 
-def write(
-    path: str | os.PathLike[str],
-    entries: list[Entry],
-    tokens: dict[str, Tensor | None],
-    strings: dict[int, str] | None,
-    is_row: bool,
-) -> None:
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    entries, tokens, strings, is_row, prompt_length = contents
     tensors = dict(tokens)
     for entry in entries:
         tensors |= {entry.label: entry.tensor, f"positions/{entry.label}": entry.positions}
@@ -42,6 +43,7 @@ def write(
         ),
         "token_strings": json.dumps(strings),
         "is_row": json.dumps(is_row),
+        "prompt_length": json.dumps(prompt_length),
     }
     separate = _separate({name: tensor for name, tensor in tensors.items() if tensor is not None})
     metadata["checksum"] = _checksum(metadata, separate)
@@ -141,7 +143,8 @@ def _contents(metadata: dict[str, str], tensors: dict[str, Tensor], members: Col
         entries.append(Entry(tensor=tensors[label], positions=positions, **fields))
     strings = json.loads(metadata["token_strings"])
     strings = None if strings is None else {int(token): str(text) for token, text in strings.items()}
-    return entries, {name: tensors.get(name) for name in TOKEN_TENSORS}, strings, bool(json.loads(metadata["is_row"]))
+    tokens, prompt_length = {name: tensors.get(name) for name in TOKEN_TENSORS}, metadata.get("prompt_length", "null")
+    return Contents(entries, tokens, strings, bool(json.loads(metadata["is_row"])), json.loads(prompt_length))
 
 
 def _separate(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -68,6 +68,8 @@ class Trace:
     encoder_router_logits: _Held
     captured: dict[str, Any]
     _gradients: Callable[[Tensor], "Trace"] | None = None
+    # From `generate`: how many of the tokens are the prompt's.
+    _prompt_columns: int | None = None
 
     def __init__(
         self,
@@ -144,6 +146,8 @@ class Trace:
             token_strings=self._token_strings,
             is_row=True,
         )
+        if self._prompt_columns is not None and mask is not None:
+            row._prompt_columns = int(mask[: self._prompt_columns].sum())
         return self._passing_gradients(row, lambda gradients: gradients.row(index))
 
     def to(self, device: torch.device | str | int) -> "Trace":
@@ -177,14 +181,17 @@ class Trace:
         from . import storage
 
         trace = self if tokenizer is None else self.with_tokens(tokenizer)
-        storage.write(path, trace._entries, trace._token_tensors(), trace._token_strings, trace._is_row)
+        contents = trace._entries, trace._token_tensors(), trace._token_strings, trace._is_row, trace._prompt_columns
+        storage.write(path, storage.Contents(*contents))
 
     @classmethod
     def load(cls, path: FilePath) -> "Trace":
         from . import storage
 
-        entries, tokens, strings, is_row = storage.read(path, MEMBERS)
-        return cls(entries, **tokens, token_strings=strings, is_row=is_row)
+        held = storage.read(path, MEMBERS)
+        trace = cls(held.entries, **held.tokens, token_strings=held.strings, is_row=held.is_row)
+        trace._prompt_columns = held.prompt_length
+        return trace
 
     def plot_attention(
         self,
@@ -226,7 +233,7 @@ class Trace:
         """An offline page for exploring attention. It is written to `path`, and the result shows in a notebook.
 
         Args:
-            prompt_length: Where to mark the end of the prompt: the width of `input_ids`, with any padding.
+            prompt_length: Where to mark the end of the prompt, counting any padding. A trace from `generate` knows.
         """
         from ..pictures.attention import attention_page
         from .plotting import attention_maps
@@ -271,6 +278,7 @@ class Trace:
         entries = [one._replace(tensor=change(one.tensor), positions=changed(one.positions)) for one in self._entries]
         tokens = {name: changed(tensor) for name, tensor in self._token_tensors().items()}
         mapped = Trace(entries, **tokens, token_strings=self._token_strings, is_row=self._is_row)
+        mapped._prompt_columns = self._prompt_columns
         return self._passing_gradients(mapped, lambda gradients: gradients._mapped(change))
 
     def _passing_gradients(self, derived: "Trace", derive: Callable[["Trace"], "Trace"]) -> "Trace":

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_capture import Ablate, Apply, CaptureModel, Select, Steer
-from tests.helpers.points import BLOCK_POINTS, HEAD_POINTS, assert_points_equal, forward_inputs, held
+from tests.helpers.points import BLOCK_POINTS, HEAD_POINTS, KEYED, assert_points_equal, forward_inputs, held
 from tests.helpers.tiny import prompt, tiny_model
 
 INPUTS = forward_inputs(prompt(7, 4))
@@ -17,12 +17,12 @@ def metric(logits):
 
 def by_hooks(pair, change=None):
     logits, seen = pair.by_hooks(INPUTS["input_ids"], INPUTS["attention_mask"], change)
-    return {
-        point: dict(
-            zip(layers, torch.autograd.grad(metric(logits), list(layers.values()), retain_graph=True), strict=True)
-        )
-        for point, layers in seen.items()
-    }
+
+    def gradient(point, value):
+        whole = torch.autograd.grad(metric(logits), value, retain_graph=True)[0]
+        return whole * INPUTS["attention_mask"][:, None, None] if point in KEYED else whole
+
+    return {point: {layer: gradient(point, one) for layer, one in layers.items()} for point, layers in seen.items()}
 
 
 @pytest.mark.parametrize(
@@ -86,11 +86,12 @@ def test_gradients_of_stocks_own_outputs(family, point):
 
 def test_gradients_under_the_users_own_compile(hooked):
     model = CaptureModel.wrap(tiny_model())
-    for layer in model.model.layers:
-        layer.compile(backend="aot_eager")
     points = ["head_outputs", "mlp_act", "attentions"]
     out = torch.compile(model, backend="aot_eager")(**INPUTS, capture=points, differentiable=True)
     assert_points_equal(out.trace.grad(metric(out.logits)), by_hooks(hooked("llama")), INPUTS["attention_mask"], points)
+    model.model.layers[1].compile(backend="aot_eager")
+    with pytest.raises(ValueError, match=r"You have compiled model\.layers\.1"):
+        model(**INPUTS, capture=points, differentiable=True)
 
 
 def test_a_scalar_from_an_earlier_layer_has_zero_gradient_at_later_ones(llama):

@@ -98,7 +98,7 @@ def test_a_point_that_a_model_lacks_is_refused_with_the_reason(make, point, reas
 def test_layers_that_lack_a_point_are_never_passed_over():
     settings = {"mlp_only_layers": [0, 2], "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     model = CaptureModel.wrap(tiny_model("qwen3_moe", **settings))
-    with pytest.raises(ValueError, match="at layer 1, because its MLP is a mixture.*those that have it: 0, 2"):
+    with pytest.raises(ValueError, match=r"at layer 1, because its MLP is a mixture.*those that have it: 0, 2"):
         model(**prompt(4), capture="mlp_act")
     assert list(model(**prompt(4), capture={"mlp_act": [0, 2]}).trace.captured["mlp_act"]) == [0, 2]
 
