@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from ..model.checkpoints import Checkpoint
 from ..model.loading import CaptureModel
 from ..points.point import STANDARD_POINTS, STATE_POINTS
 from ..request.select import Select
@@ -22,7 +23,7 @@ def load_config(name: str, revision: str | None = None) -> Any:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        return transformers.AutoConfig.from_pretrained(name, revision=revision or "main")
+        return Checkpoint.at(name, revision=revision or "main").config
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise OSError(f"Cannot load {name!r}. Give a model's name on the Hub, or its folder. {cause}") from error

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..compat.adapted import model_inside, work_of_wrapper
 from ..model.loading import CaptureModel
 from ..model.mixin import CaptureMixin
 from ..model.state import state_of
@@ -71,7 +72,7 @@ def harvest(
     Under `accelerate launch`, every process makes this call with the same inputs, and they share the work.
 
     Args:
-        model: A Transformers model, or its name.
+        model: A Transformers or PEFT model, or the name of a model or an adapter.
         texts: An iterable of strings, chats, lists of token ids or dicts; a dataset or a DataFrame; the path of a
             file or a folder, a glob, or a dataset's name on the Hub.
         tokenizer: By default, the one under the model's name and revision.
@@ -164,7 +165,9 @@ def _agreed(folder: Path, asked: Manifest, corpus: Corpus, passes: Passes, proce
 
 def _loaded(model: Any, revision: str | None, processes: Processes) -> Any:
     if not isinstance(model, str | os.PathLike):
-        return model
+        if (work := work_of_wrapper(model)) is not None:
+            raise ValueError(f"{work}, which a harvest cannot follow. Call the model on each batch, with capture=.")
+        return model_inside(model)
     device = processes.device or ("cuda" if torch.cuda.is_available() else "cpu")
     return CaptureModel.from_pretrained(model, revision=revision).to(device)
 

@@ -7,6 +7,8 @@ from typing import Any
 from huggingface_hub import constants, try_to_load_from_cache
 from transformers import AutoTokenizer
 
+from ..model.checkpoints import ADAPTER_PLACE, adapters_tokenizer
+
 _WEIGHTS = ("*.safetensors", "*.bin", "*.gguf")
 
 
@@ -17,6 +19,9 @@ def commits_of(model: Any, revision: str | None) -> list[str]:
         return [recorded]
     if not name or Path(name).exists():
         return []
+    if ADAPTER_PLACE in vars(model):
+        # The caller's is the adapter's.
+        revision = "main"
     if revision is not None:
         try:
             config = try_to_load_from_cache(name, "config.json", revision=revision)
@@ -28,6 +33,8 @@ def commits_of(model: Any, revision: str | None) -> list[str]:
 
 
 def tokenizer_of(model: Any, commits: list[str]) -> Any:
+    if (own := adapters_tokenizer(model)) is not None:
+        return own
     name, remedy = model.name_or_path, "Pass one as tokenizer=."
     if not name:
         raise ValueError(f"This model has no name under which to find a tokenizer. {remedy}")

@@ -9,6 +9,7 @@ import torch
 from transformers import GenerationConfig, GenerationMixin
 
 from ..compat import modules
+from ..compat.adapted import work_of_wrapper
 from ..compat.caches import STATIC_IMPLEMENTATIONS
 from ..compat.decorators import with_own_code
 from ..compat.generation import ENCODING_METHOD
@@ -74,10 +75,9 @@ class DecodingMixin:
 
         Nothing is computed ahead, and no step is kept. Leaving the loop stops decoding and frees the cache.
         """
-        state_of(self).keep_installed(self)
-        _require_streamable(self, _settings(self, kwargs.get("generation_config"), kwargs))
-        args = () if inputs is None else (inputs,)
-        return steps_of(lambda listener: self.generate(*args, **kwargs, **{_LISTENER: listener}), self.device)
+        if (work := work_of_wrapper(self)) is not None:
+            raise ValueError(f"{work}, which only PEFT's wrapper does. Use CaptureModel.wrap(peft_model).stream.")
+        return stream_of(self, self.generate, inputs, kwargs)
 
     def _prepare_generation_config(self: Any, generation_config: GenerationConfig | None, **kwargs: Any) -> Any:
         config, model_kwargs = super()._prepare_generation_config(generation_config, **kwargs)  # type: ignore[misc]
@@ -112,6 +112,14 @@ class DecodingMixin:
 
 
 setattr(DecodingMixin, ENCODING_METHOD, _encoding)
+
+
+def stream_of(model: Model, generate: Method, inputs: torch.Tensor | None, kwargs: dict[str, Any]) -> Iterator[Step]:
+    """`generate` is the model's, or that of a wrapper around it."""
+    state_of(model).keep_installed(model)
+    _require_streamable(model, _settings(model, kwargs.get("generation_config"), kwargs))
+    args = () if inputs is None else (inputs,)
+    return steps_of(lambda listener: generate(*args, **kwargs, **{_LISTENER: listener}), model.device)
 
 
 def capturing_generate(generate: Method) -> Method:

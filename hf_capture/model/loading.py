@@ -3,30 +3,19 @@
 import os
 from typing import Any, TypeVar
 
-import transformers
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..compat.adapted import has_loaded_adapter, model_inside
 from ..compat.modules import set_class
+from .checkpoints import ADAPTER_PLACE, Checkpoint, class_for
 from .install import install, uninstall
 from .mixin import CaptureMixin
+from .peft_twin import add_stream, remove_stream
 from .state import STATE
 from .twins import stock_class, twin_of
 
-Model = TypeVar("Model", bound=PreTrainedModel)
-
-# The keywords of `from_pretrained` that say where a checkpoint's config is.
-_LOCATING_KEYWORDS = (
-    "cache_dir",
-    "code_revision",
-    "force_download",
-    "gguf_file",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-    "trust_remote_code",
-)
+Model = TypeVar("Model", bound=nn.Module)
 
 
 class CaptureModel:
@@ -47,17 +36,24 @@ class CaptureModel:
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], auto_class: Any = None, **kwargs: Any) -> Any:
-        """Load the class that the checkpoint names, or through `auto_class`. Other keywords go to Transformers."""
+        """Load the class that the checkpoint names, or through `auto_class`. Other keywords go to Transformers.
+
+        The name or folder of a PEFT adapter gives its base model, with the adapter in it.
+        """
+        is_adapter = False
         if auto_class is None:
-            config = kwargs.get("config")
-            if not isinstance(config, PreTrainedConfig):
-                locating = {key: kwargs[key] for key in _LOCATING_KEYWORDS if key in kwargs}
-                config = AutoConfig.from_pretrained(config or name, **locating)
-            auto_class = _class_for(config)
+            checkpoint = Checkpoint.at(name, **kwargs)
+            auto_class, is_adapter = checkpoint.model_class(), checkpoint.adapter is not None
+        wants_info = bool(kwargs.get("output_loading_info"))
         # The stock class loads, because Transformers converts checkpoint keys by class.
-        loaded = auto_class.from_pretrained(name, **kwargs)
-        cls.wrap(loaded[0] if kwargs.get("output_loading_info") else loaded)
-        return loaded
+        loaded = auto_class.from_pretrained(name, **kwargs | ({"output_loading_info": True} if is_adapter else {}))
+        model = loaded[0] if wants_info or is_adapter else loaded
+        if is_adapter:
+            _require_whole_adapter(model, name, loaded[1])
+        if has_loaded_adapter(model):
+            vars(model)[ADAPTER_PLACE] = str(name), kwargs.get("revision")
+        cls.wrap(model)
+        return loaded if wants_info else model
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig, auto_class: Any = None, **kwargs: Any) -> Any:
@@ -66,66 +62,52 @@ class CaptureModel:
             raise TypeError(
                 f"from_config takes a Transformers config, not {config!r}. For a name, use from_pretrained."
             )
-        loader = auto_class or _class_for(config)
+        loader = auto_class or class_for(config)
         build = loader._from_config if issubclass(loader, PreTrainedModel) else loader.from_config
         return cls.wrap(build(config, **kwargs))
 
     @staticmethod
     def wrap(model: Model) -> Model:
-        """Add capture to a loaded model, in place. Wrapping twice changes nothing."""
-        _require_model(model, "wrap")
-        if not isinstance(model, CaptureMixin):
-            install(model)  # type: ignore[arg-type]
-            set_class(model, twin_of(stock_class(model), CaptureMixin, False))
+        """Add capture to a loaded model or a PEFT model, in place. Wrapping twice changes nothing."""
+        _require_model(inner := model_inside(model), "wrap")
+        if not isinstance(inner, CaptureMixin):
+            install(inner)
+            set_class(inner, twin_of(stock_class(inner), CaptureMixin, False))
+        if inner is not model:
+            add_stream(model)
         return model
 
     @staticmethod
     def unwrap(model: Model) -> Model:
         """Take capture off, in place, and free the model's caches and graphs."""
-        _require_model(model, "unwrap")
-        if isinstance(model, CaptureMixin):
-            if stock_class(model) is type(model):
+        inner: Any = model_inside(model)
+        _require_model(inner, "unwrap")
+        if issubclass(type(inner), CaptureMixin):
+            if stock_class(inner) is type(inner):
                 raise TypeError(
-                    f"{type(model).__name__} inherits from CaptureMixin, so it has no stock class to go back to. "
+                    f"{type(inner).__name__} inherits from CaptureMixin, so it has no stock class to go back to. "
                     "Load its state_dict into the class that you want."
                 )
-            uninstall(model)
-            for module in model.modules():
+            uninstall(inner)
+            for module in inner.modules():
                 vars(module).pop(STATE, None)
+        if inner is not model:
+            remove_stream(model)
         return model
 
 
 def _require_model(model: object, verb: str) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
-            f"CaptureModel.{verb} takes a Transformers PreTrainedModel, not a {type(model).__name__}. "
-            "If that wraps one, as torch.compile and PEFT do, pass the model inside it."
+            f"CaptureModel.{verb} takes a Transformers PreTrainedModel or a PEFT model, not a {type(model).__name__}. "
+            "If that wraps one, as torch.compile does, pass the model inside it."
         )
 
 
-def _class_for(config: PreTrainedConfig) -> Any:
-    """The class that the config names. Without one, the first auto class that knows the config."""
-    remote = getattr(config, "auto_map", None) or {}
-    for name in config.architectures or ():
-        for auto_name, target in remote.items():
-            if auto_name.startswith("AutoModel") and target.endswith(f".{name}"):
-                return getattr(transformers, auto_name)
-        if isinstance(named := getattr(transformers, name, None), type) and issubclass(named, PreTrainedModel):
-            return named
-
-    if config.is_encoder_decoder:
-        tasks = ["SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ"]
-    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
-        # BERT and its kin have a causal class too, which is seldom the one that is meant.
-        tasks = []
-    else:
-        tasks = ["IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"]
-    for task in tasks:
-        if type(config) in (mapping := getattr(transformers, f"MODEL_FOR_{task}_MAPPING")):
-            return mapping[type(config)]
-    if type(config) in transformers.MODEL_MAPPING:
-        return transformers.AutoModel
-    raise ValueError(
-        f"This {type(config).__name__} names no model class that Transformers has. "
-        "Pass one as auto_class, such as auto_class=AutoModelForCausalLM."
-    )
+def _require_whole_adapter(model: PreTrainedModel, name: Any, loading_info: dict[str, Any]) -> None:
+    """Transformers only logs this, and the model would run without those weights."""
+    if unused := sorted(loading_info["unexpected_keys"]):
+        raise ValueError(
+            f"{type(model).__name__} has no place for {len(unused)} weights of the adapter {name}, such as "
+            f"{unused[0]}. Pass the class that it was trained with as auto_class."
+        )
