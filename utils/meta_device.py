@@ -11,7 +11,7 @@ from transformers import CompileConfig, DynamicCache, EncoderDecoderCache, Gener
 from transformers.modeling_outputs import BaseModelOutput
 
 from hf_capture.capture.passes import Pass
-from hf_capture.compat.caches import CACHE
+from hf_capture.compat.caches import CACHE, carried_states, copy_of_layer, has_keys, set_carried_states, set_states
 from hf_capture.generation.blocks import Habits
 from hf_capture.generation.runner import Runner
 from hf_capture.generation.transcript import Transcript
@@ -36,14 +36,19 @@ def cache_like(real: Any, batch: int, length: int) -> Any:
         parts = (real.self_attention_cache, real.cross_attention_cache)
         return EncoderDecoderCache(*(cache_like(part, batch, length) for part in parts))
     cache = DynamicCache()
-    for index, layer in enumerate(real.layers):
-        cache.layers.append(type(layer)(**{"sliding_window": layer.sliding_window} if layer.is_sliding else {}))
-        states = (
-            one.new_empty(batch, one.shape[1], length, one.shape[3], device="meta", dtype=torch.bfloat16)
-            for one in (layer.keys, layer.values)
-        )
-        cache.update(*states, index)
+    for layer in map(copy_of_layer, real.layers):
+        if has_keys(layer):
+            keys, values = (_like(one, batch, one.shape[1], length, one.shape[3]) for one in (layer.keys, layer.values))
+            set_states(layer, keys, values, length)
+        states = carried_states(layer).items()
+        set_carried_states(layer, {name: _like(one, batch, *one.shape[1:]) for name, one in states if one.ndim})
+        set_carried_states(layer, {name: one.to("meta") for name, one in states if not one.ndim})
+        cache.layers.append(layer)
     return cache
+
+
+def _like(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
+    return tensor.new_empty(shape, device="meta", dtype=torch.bfloat16)
 
 
 def decode(

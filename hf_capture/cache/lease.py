@@ -1,11 +1,12 @@
 """Moving a stock dynamic cache into pooled buffers for the length of a call, and back."""
 
+import copy
 from typing import Any
 
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin, EncoderDecoderCache
 
-from ..compat.caches import self_attention_part
+from ..compat.caches import copy_of_layer, held_length, self_attention_part
 from .adapters import Cross, adapter_for
 from .pool import Pool, bucket_for
 
@@ -20,11 +21,11 @@ class Lease:
         self.cache, self._pool, self._max_length = cache, pool, max_length
         self._own, self._cross = self_attention_part(cache), getattr(cache, "cross_attention_cache", None)
         self._layers, self._cross_layers = self._own.layers, [] if self._cross is None else self._cross.layers
-        self.length: int = cache.get_seq_length()
+        self.length = held_length(cache)
         self.adapters = [adapter_for(layer, index) for index, layer in enumerate(self._layers)]
         self.capacity = self.room = 0
         needed = sum(adapter.bytes_for(self._room_needed()) for adapter in self.adapters)
-        self.buffers = pool.take(self.adapters[0].states[0].device, needed)
+        self.buffers = pool.take(self.held()[0].device, needed)
         self.position = self.buffers.view("position", (), torch.long)
         self._crossing = [Cross(one, ("cross", index), self.buffers) for index, one in enumerate(self._cross_layers)]
         self._own.layers = [_StandInLayer(self, index) for index in range(len(self._layers))]
@@ -46,8 +47,27 @@ class Lease:
             return own
         return EncoderDecoderCache(own, Cache(layers=[adapter.for_step() for adapter in self._crossing]))
 
+    def stock_copy(self) -> Any:
+        """The cache as stock would have it now. A step over it leaves the buffers as they are."""
+        own = copy.copy(self._own)
+        own.layers = list(map(copy_of_layer, self._layers))
+        for adapter, layer in zip(self.adapters, own.layers, strict=True):
+            adapter.fill(layer, self.length, shares_keys=True)
+        if self._cross is None:
+            return own
+        cross = copy.copy(self._cross)
+        cross.layers = list(map(copy_of_layer, self._cross_layers))
+        return EncoderDecoderCache(own, cross)
+
+    def held(self) -> list[torch.Tensor]:
+        return [*(states for adapter in self.adapters for states in adapter.states), *self.carried()]
+
+    def carried(self) -> list[torch.Tensor]:
+        """What a step both reads and overwrites, so that running it twice is not as running it once."""
+        return [state for adapter in self.adapters for state in adapter.carried.values()]
+
     def newest_states(self) -> list[torch.Tensor]:
-        """Where the running step writes."""
+        """Where the running step writes its keys and values."""
         return [states[:, :, self.length] for adapter in self.adapters for states in adapter.states]
 
     def end(self, *, keep_contents: bool) -> None:
@@ -58,8 +78,8 @@ class Lease:
             for adapter, stand_in in zip(self.adapters, stand_ins, strict=True):
                 if hasattr(adapter.layer, "record_past"):
                     adapter.layer.record_past = stand_in.record_past
-                if keep_contents and adapter.layer.keys is None:
-                    adapter.move_back(self.length)
+                if keep_contents and adapter.has_moved:
+                    adapter.fill(adapter.layer, self.length)
         finally:
             self._pool.give_back(self.buffers)
 
@@ -90,6 +110,8 @@ class _StandInLayer(CacheLayerMixin):
         self._lease.adapters[self._index].reorder(beam_idx, self._lease.length)
 
     def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove and self._lease.carried():
+            raise RuntimeError("A recurrent state cannot be taken back while a running `generate` call uses it.")
         if self._index == 0:
             self._lease.length -= abs(tokens_to_remove)
 

@@ -1,14 +1,19 @@
 """Reading and writing Transformers' key-value caches."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from transformers import cache_utils
 from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+    LinearAttentionLayer,
     StaticCache,
     StaticLayer,
     StaticSlidingWindowLayer,
@@ -19,7 +24,15 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 CACHE = "cache" if "cache" in {f.name for f in dataclasses.fields(CausalLMOutputWithPast)} else "past_key_values"
 STATIC_IMPLEMENTATIONS = ("static", "sliding_window", "hybrid_chunked")
 
-_DYNAMIC_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+_RECURRENT_LAYERS = (
+    LinearAttentionLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+)
+# Later versions have this for a block that caches nothing, or that reads another's keys.
+_EMPTY_LAYER = getattr(cache_utils, "DummyLayer", LinearAttentionLayer)
+_DYNAMIC_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, *_RECURRENT_LAYERS, _EMPTY_LAYER)
+_STATE_TABLES, _COUNTER = ("conv_states", "recurrent_states"), "cumulative_length_linear"
 _STATIC_LAYERS = (StaticLayer, StaticSlidingWindowLayer)
 
 
@@ -46,13 +59,45 @@ def past_length(cache: Any) -> Any:
     return length.clone() if isinstance(length, torch.Tensor) else length
 
 
+def held_length(cache: Any) -> int:
+    """`past_length` of a dynamic cache. If some layer has keys, the host need not wait for the device."""
+    keyed = next(filter(has_keys, self_attention_part(cache).layers), None)
+    return int(past_length(cache) if keyed is None else keyed.get_seq_length())
+
+
 def is_plain_dynamic(cache: Any) -> bool:
-    """Whether the cache is keys and values alone, so that static buffers can stand in for it."""
+    """Whether the cache is keys, values and recurrent state alone, so that static buffers can stand in for it."""
     return type(cache) is DynamicCache and _has_only(cache, _DYNAMIC_LAYERS)
 
 
 def is_plain_static(cache: Any) -> bool:
     return type(cache) is StaticCache and _has_only(cache, _STATIC_LAYERS)
+
+
+def has_keys(layer: Any) -> bool:
+    return isinstance(layer, DynamicLayer) and layer.is_initialized
+
+
+def carried_states(layer: Any) -> dict[tuple[str, int], torch.Tensor]:
+    """What a recurrent layer takes from one step to the next. Later versions also count its tokens in a tensor."""
+    tables = ((name, getattr(layer, name, {})) for name in _STATE_TABLES)
+    states = {(name, index): state for name, table in tables for index, state in table.items() if state is not None}
+    return states | ({(_COUNTER, 0): getattr(layer, _COUNTER)} if states and hasattr(layer, _COUNTER) else {})
+
+
+def set_carried_states(layer: Any, states: Mapping[tuple[str, int], torch.Tensor]) -> None:
+    for (name, index), state in states.items():
+        if name == _COUNTER:
+            setattr(layer, name, state)
+        else:
+            getattr(layer, name)[index] = state
+
+
+def copy_of_layer(layer: Any) -> Any:
+    """It shares the layer's tensors, and not the tables that hold them."""
+    copied = copy.copy(layer)
+    vars(copied).update({name: value.copy() for name, value in vars(layer).items() if isinstance(value, dict)})
+    return copied
 
 
 def window_of(layer: Any) -> int | None:
@@ -84,8 +129,8 @@ def held_states(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return layer.keys[:, :, :length], layer.values[:, :, :length]
 
 
-def set_states(layer: Any, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
-    """Give a layer its own copy of the latest keys and values of a text of `length` tokens."""
+def set_states(layer: Any, keys: torch.Tensor, values: torch.Tensor, length: int, *, shared: bool = False) -> None:
+    """Give a layer the latest keys and values of a text of `length` tokens: its own copy, unless they are `shared`."""
     if isinstance(layer, StaticLayer):
         forgotten = (0, 0, length - keys.shape[2], 0)
         layer.reset()
@@ -97,8 +142,8 @@ def set_states(layer: Any, keys: torch.Tensor, values: torch.Tensor, length: int
     if layer.is_sliding:
         start = max(0, keys.shape[2] - layer.sliding_window + 1)
         layer.cumulative_length = length
-    layer.keys = keys[:, :, start:].clone(memory_format=torch.contiguous_format)
-    layer.values = values[:, :, start:].clone(memory_format=torch.contiguous_format)
+    kept = (states[:, :, start:] for states in (keys, values))
+    layer.keys, layer.values = (one if shared else one.clone(memory_format=torch.contiguous_format) for one in kept)
 
 
 def contents_of(cache: Any) -> Iterator[tuple[str, torch.Tensor, int | None]]:
@@ -110,7 +155,7 @@ def contents_of(cache: Any) -> Iterator[tuple[str, torch.Tensor, int | None]]:
             if isinstance(keys := getattr(layer, "keys", None), torch.Tensor) and keys.ndim == 4:
                 for name, states in zip(("keys", "values"), held_states(layer), strict=True):
                     yield f"{place}.{name}", states, int(layer.get_seq_length())
-            for name in ("conv_states", "recurrent_states"):
+            for name in _STATE_TABLES:
                 held = getattr(layer, name, None)
                 for number, state in enumerate(held.values() if isinstance(held, dict) else [held]):
                     if isinstance(state, torch.Tensor):

@@ -73,6 +73,10 @@ def resumed() -> AbstractContextManager[None]:
     return _modes(() if _thread.listener is None else _thread.listener.modes[:1])
 
 
+def under(mode: OperatorMode) -> AbstractContextManager[None]:
+    return _modes((mode,), hidden=())
+
+
 @contextmanager
 def _modes(added: Sequence[Any], hidden: Sequence[Any] | None = None) -> Iterator[None]:
     """By default, all of our modes are hidden."""
@@ -112,6 +116,12 @@ def write_count(tensor: Tensor) -> int:
 
 def writes_in_place(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that the operator changes in place."""
+    names = [one.name for one in operator._schema.arguments if one.alias_info is not None and one.alias_info.is_write]
+    return [argument_of(operator, name, args, kwargs) for name in names]
 
 
 def argument_of(operator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

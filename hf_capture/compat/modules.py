@@ -33,6 +33,10 @@ def declares_static_cache_support(model: nn.Module) -> bool:
     return bool(getattr(model, "_can_compile_fullgraph", False))
 
 
+def declares_state(model: nn.Module) -> bool:
+    return bool(getattr(model, "_is_stateful", False))
+
+
 def attention_implementation(config: Any) -> str | None:
     return getattr(config, "_attn_implementation", None)
 

@@ -32,7 +32,7 @@ class Habits(NamedTuple):
     borrows: bool = False
 
 
-class _Caller:
+class BlockCaller:
     def __init__(self, model: Model) -> None:
         self._model = model
 
@@ -40,7 +40,7 @@ class _Caller:
         return model is not self._model and model in self._model.modules()
 
 
-class PromptWatcher(_Caller):
+class PromptWatcher(BlockCaller):
     def __init__(self, model: Model, habits: dict[nn.Module, Habits], cache: Any, hooked: tuple[str, ...]) -> None:
         super().__init__(model)
         self._paths, self._hooked = {module_at(model, path): path for path in model._capture_table.blocks}, hooked
@@ -87,11 +87,10 @@ class Step(NamedTuple):
     avoids_grouped_products: bool
 
 
-class StepCaller(_Caller):
+class StepCaller(BlockCaller):
     def __init__(self, step: Step) -> None:
         super().__init__(step.model)
-        self._step = step
-        self._windowed: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._step, self._windows = step, Windows(step.lease)
 
     def call(self, module: Any, stock_call: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if module not in self._step.blocks:
@@ -127,7 +126,7 @@ class StepCaller(_Caller):
         step, collector = self._step, this_thread().collector
         block, layer = step.blocks[module], step.habits[module].cache_layer
         kwargs = {name: value for name, value in kwargs.items() if name not in block.idle_keywords}
-        args, kwargs = self._within_window(block, layer, args, kwargs)
+        args, kwargs = self._windows.applied(block, layer, args, kwargs)
         if step.habits[module].borrows:
             reason = f"{block.path} calls a module of another part of the model, which is named or has a hook."
             step.on_failure(CannotCompile(reason))
@@ -145,8 +144,16 @@ class StepCaller(_Caller):
         call.hand_over(offered)
         return output
 
-    def _within_window(self, block: Block, layer: int, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        lease = self._step.lease
+
+class Windows:
+    """Adds each sliding layer's window to its block's mask, for one step."""
+
+    def __init__(self, lease: Lease | None) -> None:
+        self._lease = lease
+        self._windowed: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+
+    def applied(self, block: Block, layer: int, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        lease = self._lease
         adapter = None if lease is None or layer < 0 else lease.adapters[layer]
         if lease is None or not isinstance(adapter, Sliding) or lease.capacity <= adapter.window:
             return args, kwargs

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..cache.adapters import StepLayer
 from ..cache.lease import Lease
 from ..cache.one_layer import parts_of
 from ..compat.caches import CACHE
@@ -42,6 +43,7 @@ class StaticInputs:
 
     def __init__(self, names: InputNames, lease: Lease, kwargs: dict[str, Any], *, varies: bool) -> None:
         self._names, self._lease, self._capacity, self._varies = names, lease, lease.capacity, varies
+        self._has_keys = any(adapter.states for adapter in lease.adapters)
         self._kinds = self._kinds_in(kwargs)
         batch, view = len(kwargs[names.ids]), lease.buffers.view
         self._mask = view("mask", (batch, lease.capacity), torch.long, batch * lease.room).zero_()
@@ -61,8 +63,10 @@ class StaticInputs:
                 self._fixed[name] = view(name, value.shape, value.dtype).copy_(value)
             else:
                 self._per_token[name] = view(name, (*value.shape[:-2], batch, 1), value.dtype)
-        states = [tensor for adapter in lease.adapters for tensor in adapter.states]
-        self.changing = [self._mask, lease.position, *self._per_token.values(), *states]
+        # A mask is there to hide the padding of keys. A model with no keys may take it for its one token's.
+        if self._needs_mask(kwargs):
+            self._fixed[names.mask] = self._mask
+        self.changing = [self._mask, lease.position, *self._per_token.values(), *lease.held()]
 
     def fit(self, kwargs: dict[str, Any]) -> bool:
         lease = self._lease
@@ -80,14 +84,20 @@ class StaticInputs:
 
     def for_forward(self) -> dict[str, Any]:
         cache = self._lease.cache_for_step()
-        for layer in (layer for part in parts_of(cache) for layer in part.layers) if self._varies else ():
-            let_vary(layer.keys, 0, 2)
-            let_vary(layer.values, 0, 2)
-        return {**self._fixed, **self._per_token, self._names.mask: self._mask, CACHE: cache}
+        if self._varies:
+            for layer in (layer for part in parts_of(cache) for layer in part.layers if isinstance(layer, StepLayer)):
+                let_vary(layer.keys, 0, 2)
+                let_vary(layer.values, 0, 2)
+            for state in (state for state in self._lease.carried() if state.ndim):
+                let_vary(state, 0)
+        return {**self._fixed, **self._per_token, CACHE: cache}
+
+    def _needs_mask(self, kwargs: dict[str, Any]) -> bool:
+        return self._has_keys or kwargs.get(self._names.mask) is not None
 
     def _kinds_in(self, kwargs: dict[str, Any]) -> list[Any]:
         """What belongs to the encoder is copied once, so it has to stay the same object."""
-        return [
+        return [self._needs_mask(kwargs)] + [
             (name, id(value))
             if name in ("encoder_outputs", _ENCODER_MASK)
             else (name, (value.shape, value.dtype) if isinstance(value, Tensor) else value)

@@ -3,11 +3,19 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from transformers import EncoderDecoderCache, PrefixConstrainedLogitsProcessor
+from transformers import DynamicLayer, EncoderDecoderCache, PrefixConstrainedLogitsProcessor
 from transformers.utils import ModelOutput
 
 from ..compat import modules
-from ..compat.caches import CACHE, is_plain_dynamic, self_attention_part, window_of
+from ..compat.caches import (
+    CACHE,
+    carried_states,
+    has_keys,
+    held_length,
+    is_plain_dynamic,
+    self_attention_part,
+    window_of,
+)
 from ..points.blocks import Block
 from ..points.model import Model
 from ..points.paths import module_at
@@ -112,8 +120,6 @@ def _would_see_padding(path: str) -> str:
 def static_obstacle(model: Model, cache: Any, found: Survey, habits: dict[nn.Module, Habits]) -> str | None:
     name, config = type(model).__name__, model.config.get_text_config(decoder=True)
     implementation = modules.attention_implementation(config)
-    if not modules.declares_static_cache_support(model):
-        return f"{name} does not declare that it works over a static cache."
     if implementation not in ("sdpa", "eager"):
         return f"{name} uses {implementation!r} attention. Call model.set_attn_implementation('sdpa')."
     if cache is None:
@@ -121,12 +127,18 @@ def static_obstacle(model: Model, cache: Any, found: Survey, habits: dict[nn.Mod
     own = self_attention_part(cache)
     if (type(cache) is EncoderDecoderCache) != bool(model.config.is_encoder_decoder) or not is_plain_dynamic(own):
         kinds = ", ".join(sorted({type(layer).__name__ for layer in getattr(own, "layers", ())}))
-        return f"a {type(cache).__name__} ({kinds}) holds more than keys and values on the model's device."
+        return f"a {type(cache).__name__} ({kinds}) holds more than keys, values and recurrent state, or is offloaded."
     if not _holds_the_same_tokens(own) or (
         own is not cache and not _holds_the_same_tokens(cache.cross_attention_cache)
     ):
         return f"the layers of {name} do not all cache the same tokens."
-    if any(window_of(layer) for layer in own.layers) and len(own.layers) != config.num_hidden_layers:
+    recurrent = [layer for layer in own.layers if carried_states(layer)]
+    if modules.declares_state(model) and not recurrent:
+        return f"{name} keeps its recurrent state outside the cache."
+    if any(layer.record_past for layer in recurrent):
+        return "the cache keeps its earlier recurrent states, so that steps can be taken back."
+    filled = [layer for layer in own.layers if has_keys(layer) or carried_states(layer)]
+    if any(window_of(layer) for layer in own.layers) and len(filled) != config.num_hidden_layers:
         return f"{name} shares sliding-window caches between layers."
     masking = {
         habits[module].cache_layer
@@ -144,7 +156,7 @@ def input_obstacle(names: InputNames, kwargs: dict[str, Any]) -> str | None:
         return "a step does not read exactly one token id for each row."
     for name, value in kwargs.items():
         if name == names.mask and value is not None:
-            fits = isinstance(value, Tensor) and value.shape == (len(ids), kwargs[CACHE].get_seq_length() + 1)
+            fits = isinstance(value, Tensor) and value.shape == (len(ids), held_length(kwargs[CACHE]) + 1)
         elif name == "encoder_outputs":
             tensors = (
                 [key for key, item in value.items() if isinstance(item, Tensor)]
@@ -173,5 +185,6 @@ def calls_back(model: Model, kwargs: dict[str, Any]) -> bool:
 
 
 def _holds_the_same_tokens(cache: Any) -> bool:
-    length = cache.get_seq_length()
-    return bool(length) and all(layer.get_seq_length() == length and layer.keys.ndim == 4 for layer in cache.layers)
+    length = held_length(cache)
+    keyed: list[Any] = [layer for layer in cache.layers if isinstance(layer, DynamicLayer)]
+    return bool(length) and all(layer.get_seq_length() == length and layer.keys.ndim == 4 for layer in keyed)

@@ -31,6 +31,7 @@ from .blocks import Habits, PromptWatcher, Step, StepCaller
 from .inputs import InputNames, StaticInputs
 from .obstacles import Survey, input_obstacle, static_obstacle, survey, weights_keyword
 from .outputs import copied_out, packed
+from .static_trial import Trial, lengths_to_try
 
 # On others, Inductor launches its kernels in ways that a tape does not see.
 REPLAYING_DEVICES = ("cpu", "cuda", "meta")
@@ -67,6 +68,7 @@ class Runner:
         self._lease: Lease | None = None
         self._inputs: StaticInputs | None = None
         self._repeated: RepeatedStep | None = None
+        self._trials_due: set[int] = set()
         self._noted: set[str] = set()
         if not config.disable_compile:
             self._options = CompileOptions.resolve(asked.backend, asked.mode, asked.options, asked.dynamic)
@@ -106,10 +108,10 @@ class Runner:
         if self._options is None:
             return self._forward(kwargs, this)
         this.hooked = self._look().hooked
-        if (lease := self._lease_for(kwargs)) is None:
+        if (lease := self._lease_for(kwargs)) is None or not self._prepare_buffers(kwargs, this, lease):
             self._note_unrecorded(str(self._not_static))
             return self._over_own_cache(kwargs, this)
-        return copied_out(self._over_buffers(kwargs, this, lease), this.plan, needed, lease)
+        return copied_out(self._over_buffers(this, lease), this.plan, needed, lease)
 
     def has_hooks(self) -> bool:
         return self._look().has_hooks
@@ -165,14 +167,25 @@ class Runner:
         keys = int(past_length(cache_in(kwargs))) + (self._names.shape_in(kwargs) or (1, 1))[1]
         return self._with_compiled_blocks(kwargs, this, keys)
 
-    def _over_buffers(self, kwargs: dict[str, Any], this: Pass, lease: Lease) -> Any:
+    def _prepare_buffers(self, kwargs: dict[str, Any], this: Pass, lease: Lease) -> bool:
+        """Gives the buffers back if a trial shows that the model would be wrong over them."""
         assert self._options is not None
         lease.make_room()
-        if self._inputs is None or self._repeated is None or not self._inputs.fit(kwargs):
+        if self._inputs is None or not self._inputs.fit(kwargs):
             self._inputs = StaticInputs(self._names, lease, kwargs, varies=self._options.dynamic is not False)
-            self._repeated = RepeatedStep(self._model, lease.buffers.recordings, self._inputs.changing)
+            self._repeated = RepeatedStep(self._model, lease.buffers.recordings, self._inputs.changing, lease.carried())
+            self._trials_due = lengths_to_try(self._model, lease)
+        self._inputs.refresh(kwargs)
+        if lease.length in self._trials_due:
+            trial = Trial(self._model, self._look(), self._habits, lease, self._forward)
+            self._not_static = trial.obstacle(kwargs, self._inputs.for_forward(), this)
+        if self._not_static is not None:
+            self.end()
+        return self._not_static is None
+
+    def _over_buffers(self, this: Pass, lease: Lease) -> Any:
+        assert self._options is not None and self._inputs is not None and self._repeated is not None
         inputs, repeated, this.slot = self._inputs, self._repeated, lease.position
-        inputs.refresh(kwargs)
 
         def step() -> Any:
             return packed(*self._with_compiled_blocks(inputs.for_forward(), this, lease.capacity))
@@ -185,8 +198,9 @@ class Runner:
         return results
 
     def _is_as_before(self, kwargs: dict[str, Any], repeated: RepeatedStep) -> bool:
-        assert self._inputs is not None
-        return self._inputs.fit(kwargs) and not (self.is_interrupted and repeated.model_has_changed())
+        assert self._inputs is not None and self._lease is not None
+        fits = self._inputs.fit(kwargs) and self._lease.length not in self._trials_due
+        return fits and not (self.is_interrupted and repeated.model_has_changed())
 
     def _lease_for(self, kwargs: dict[str, Any]) -> Lease | None:
         if self._lease is not None and kwargs.get(CACHE) is not self._lease.cache:

@@ -65,11 +65,9 @@ class Generating:
         inputs: dict[str, Any] = padded(prompts, on_left=not self.has_encoder, device=self.model.device)
         if self.has_encoder:
             return self._call(groups, part, inputs, 0)
-        if self.takes_logits_to_keep:
-            inputs["logits_to_keep"] = 0
         if way.most_logits is not None and inputs["input_ids"].numel() * self.vocabulary > way.most_logits:
             inputs["prefill_chunk_size"] = max(2, way.most_logits // (len(prompts) * self.vocabulary))
-        with _scoring(self.model, inputs["input_ids"]) as chunks:
+        with _scoring(self.model, inputs["input_ids"], self.takes_logits_to_keep) as chunks:
             out = self._call(groups, part, inputs, 0)
         for group, row in zip(groups, torch.cat(chunks, 1).tolist(), strict=True):
             for one in group:
@@ -146,10 +144,14 @@ def _joined(entries: list[Entry], length: int) -> Entry:
 
 
 @contextmanager
-def _scoring(model: Any, ids: Tensor) -> Iterator[list[Tensor]]:
+def _scoring(model: Any, ids: Tensor, takes_logits_to_keep: bool) -> Iterator[list[Tensor]]:
     """Gathers the log-probability of each next token of the prompts, which `generate` computes and does not return."""
     chunks: list[Tensor] = []
     read = 0
+
+    def ask_for_every_logit(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        # Some models would overwrite a keyword of `generate`.
+        return args, kwargs | ({"logits_to_keep": 0} if takes_logits_to_keep else {})
 
     def score(module: Any, args: Any, output: Any) -> None:
         nonlocal read
@@ -159,9 +161,13 @@ def _scoring(model: Any, ids: Tensor) -> Iterator[list[Tensor]]:
         totals = torch.stack([row.float().logsumexp(1) for row in logits])
         chunks.append(logits.gather(2, following[..., None])[..., 0].float() - totals)
         if read >= ids.shape[1]:
+            asking.remove()
             hook.remove()
 
-    with model.register_forward_hook(score) as hook:
+    with (
+        model.register_forward_pre_hook(ask_for_every_logit, with_kwargs=True) as asking,
+        model.register_forward_hook(score) as hook,
+    ):
         yield chunks
     if read != ids.shape[1]:
         raise ValueError(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.dispatch import copy_all
+from ..compat.dispatch import memory_of
 from ..compat.outputs import leaves_of, with_leaves
 from . import cuda
 from .replay import Recording, Replay
@@ -51,8 +51,9 @@ class RepeatedStep:
     proved, the next step replays it. A new one is proved once two steps in a row have left it.
     """
 
-    def __init__(self, model: nn.Module, recordings: Recordings, changing: list[Tensor]) -> None:
-        self._model, self._recordings, self._changing = model, recordings, changing
+    def __init__(self, model: nn.Module, recordings: Recordings, changing: list[Tensor], carried: list[Tensor]) -> None:
+        """`changing` differ from step to step. Of those, a step both reads and overwrites the `carried`."""
+        self._model, self._recordings, self._changing, self._carried = model, recordings, changing, carried
         # Why steps are not replayed, once that is known.
         self.obstacle: str | None = None
         self._replay: Replay | None = None
@@ -88,15 +89,19 @@ class RepeatedStep:
             tensors, self._structure = leaves_of(step())
             return tensors
 
+        # A proof runs the step again, from where it began.
+        before = [] if self._latest is None else [state.clone() for state in self._carried]
         tape = Tape(self._recordings.device, self._changing)
         outputs = tape.record(flat_step)
         self.obstacle = tape.obstacle
         # A step that changes the model would not do so in a replay.
         if self.obstacle is None and not self.model_has_changed():
-            self._prepare_replay(tape, outputs, written)
+            self._prepare_replay(tape, outputs, written, before)
         return with_leaves(self._structure, outputs)
 
-    def _prepare_replay(self, tape: Tape, outputs: list[Tensor], written: Callable[[], list[Tensor]]) -> None:
+    def _prepare_replay(
+        self, tape: Tape, outputs: list[Tensor], written: Callable[[], list[Tensor]], before: list[Tensor]
+    ) -> None:
         signature, earlier, self._latest = tape.signature(), self._latest, None
         known = self._recordings.get(signature)
         if isinstance(known, Recording):
@@ -104,15 +109,23 @@ class RepeatedStep:
         elif known is not None:
             self.obstacle = known
         elif earlier is not None and earlier.signature() == signature:
-            self._prove(tape, signature, outputs, written())
+            self._prove(tape, signature, outputs, written(), before)
         else:
             self._latest, self._mismatches = tape, self._mismatches + 1
             if self._mismatches > MAX_MISMATCHES:
                 self.obstacle = "the model runs other operations, or reads other tensors, at each step."
 
-    def _prove(self, tape: Tape, signature: Hashable, outputs: list[Tensor], state: list[Tensor]) -> None:
+    def _prove(
+        self, tape: Tape, signature: Hashable, outputs: list[Tensor], written: list[Tensor], before: list[Tensor]
+    ) -> None:
+        # What only a callback touches, such as an uncompiled block's state, is not made again.
+        on_tape = set(map(memory_of, tape.outside.values()))
+        carried = [pair for pair in zip(self._carried, before, strict=True) if memory_of(pair[0]) in on_tape]
+        state = [*written, *(now for now, _ in carried)]
         expected = [tensor.clone() for tensor in state]
         try:
+            for now, earlier in carried:
+                now.copy_(earlier)
             replay = Replay(tape, recording := Recording(tape))
             replay.prove(tape, outputs, self._recordings.recorder)
             cuda.require_same("state", state, expected)
@@ -123,4 +136,5 @@ class RepeatedStep:
             self._replay = replay
             self._recordings.add(signature, recording)
         finally:
-            copy_all(state, expected)
+            for tensor, held in zip(state, expected, strict=True):
+                tensor.copy_(held)

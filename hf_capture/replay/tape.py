@@ -129,7 +129,7 @@ class Tape:
         if isinstance(result, bool | int | float | complex):
             self.host_read(given, result)
             return result
-        if _is_random(operator, args, kwargs):
+        if is_random(operator, args, kwargs):
             self.obstacle = "the step draws random numbers. If that is dropout, call model.eval()."
         if _has_shape_from_values(operator, args):
             self.host_read(given, None)
@@ -256,7 +256,7 @@ def _is_surely_view(operator: Any) -> bool:
     return not operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
 
 
-def _is_random(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def is_random(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False
     settings = {name: dispatch.argument_of(operator, name, args, kwargs) for name in ("dropout_p", "p", "train")}

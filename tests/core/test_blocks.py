@@ -35,7 +35,8 @@ def test_eight_layers_share_one_graph_at_every_size(family):
 
 def test_layers_share_a_graph_over_the_models_own_cache():
     pair = counted()
-    pair.ours._can_compile_fullgraph = False
+    # A hook that takes keywords could see a static cache.
+    pair.ours.model.norm.register_forward_hook(lambda *given: None, with_kwargs=True)
     pair.check_generate(prompt(7, 4))
     assert len(pair.backend.graphs) == 1 and not pair.steps[-1].is_static
 

@@ -1,0 +1,5 @@
+from tests.models.suite import Decoder
+
+
+class TestQwen35(Decoder):
+    model_type = "qwen3_5_text"
