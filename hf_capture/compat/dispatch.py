@@ -138,6 +138,9 @@ def out_variant(operator: Any) -> Any:
     def parameters(overload: Any) -> list[tuple[str, str]]:
         return [(one.name, str(one.type)) for one in overload._schema.arguments]
 
+    # A library may declare one that it implements for some devices alone.
+    if operator.namespace != "aten":
+        return None
     overloads = (getattr(operator.overloadpacket, name) for name in operator.overloadpacket.overloads())
     wanted = [*parameters(operator), ("out", "Tensor")]
     # A generated one only runs the operator and copies.

@@ -88,9 +88,7 @@ def weights_keyword(model: Model, tokens: int) -> dict[str, bool]:
 
 
 def _compile_obstacle(model: Model) -> str | None:
-    name, quantizer = type(model).__name__, getattr(model, "hf_quantizer", None)
-    if quantizer is not None and not quantizer.is_compileable:
-        return f"the quantized weights of {name} do not support torch.compile."
+    name = type(model).__name__
     if any(modules.global_hook_tables()):
         return "a global module hook is registered, and a compiled step would skip it. Remove the hook."
     if not model._capture_table.blocks:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ..compat.adapted import without_prefix
 from ..compat.compiler import at_trace_time_on_model
 from ..compat.modules import compiled_module_inside, is_compiled_wrapper, plain_path
 from ..trace.trace import in_words
@@ -65,6 +66,7 @@ def pick(point: str, layers: tuple[int, ...], numbers: Sequence[int], depth: int
 
 @at_trace_time_on_model
 def _matching(model: Model, pattern: str, layers: tuple[int, ...] | None) -> tuple[tuple[Any, ...], ...]:
+    pattern = without_prefix(model, pattern)
     outputs = [point for point in model._capture_table.points.values() if point.slot == OUTPUT]
     points = [point for point in outputs if _matches(pattern, point.module)]
     if not points:

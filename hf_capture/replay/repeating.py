@@ -61,7 +61,7 @@ class RepeatedStep:
         self._snapshot: Snapshot | None = None
         # Kept whole, so that nothing which it read can be freed and its address be given to another tensor.
         self._latest: Tape | None = None
-        self._mismatches = 0
+        self._mismatches = self._own_changes = 0
 
     def model_has_changed(self) -> bool:
         return self._snapshot is None or self._snapshot.has_changed()
@@ -95,7 +95,10 @@ class RepeatedStep:
         outputs = tape.record(flat_step)
         self.obstacle = tape.obstacle
         # A step that changes the model would not do so in a replay.
-        if self.obstacle is None and not self.model_has_changed():
+        self._own_changes = self._own_changes + 1 if self.model_has_changed() else 0
+        if self._own_changes > MAX_MISMATCHES:
+            self.obstacle = self.obstacle or "each step changes attributes of the model."
+        if self.obstacle is None and not self._own_changes:
             self._prepare_replay(tape, outputs, written, before)
         return with_leaves(self._structure, outputs)
 

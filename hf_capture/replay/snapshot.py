@@ -73,6 +73,8 @@ class Snapshot:
                 self._follow(value.values(), depth)
             elif isinstance(value, Tensor):
                 self._tensors.append(value)
+                # A quantized weight keeps its numbers in attributes.
+                self._follow([] if type(value) in (Tensor, nn.Parameter) else [vars(value)], depth)
             elif isinstance(value, list | set | tuple):
                 self._sequences += [] if isinstance(value, tuple) else [value]
                 self._follow(value, depth)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.adapted import PREFIXES
 from ..compat.memory import size_in_words
 from .entry import TOKEN_TENSORS, Entry
 from .source import UNKNOWN_TOKEN
@@ -26,6 +27,9 @@ FilePath = str | os.PathLike[str]
 
 class _Held(dict[Any, Any]):
     def __missing__(self, key: Any) -> Any:
+        for path in (str(key).removeprefix(prefix) for prefix in PREFIXES):
+            if path in self:
+                return self[path]
         raise KeyError(f"{key!r} was not captured. This member holds {list(self) or 'nothing'}.")
 
 
