@@ -73,6 +73,10 @@ def resumed() -> AbstractContextManager[None]:
     return _modes(() if _thread.listener is None else _thread.listener.modes[:1])
 
 
+def under(mode: OperatorMode) -> AbstractContextManager[None]:
+    return _modes((mode,), hidden=())
+
+
 @contextmanager
 def _modes(added: Sequence[Any], hidden: Sequence[Any] | None = None) -> Iterator[None]:
     """By default, all of our modes are hidden."""
@@ -114,6 +118,12 @@ def writes_in_place(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that the operator changes in place."""
+    names = [one.name for one in operator._schema.arguments if one.alias_info is not None and one.alias_info.is_write]
+    return [argument_of(operator, name, args, kwargs) for name in names]
+
+
 def argument_of(operator: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """What the operator was given for that parameter, or `None` if it has none."""
     for index, parameter in enumerate(operator._schema.arguments):
@@ -128,6 +138,9 @@ def out_variant(operator: Any) -> Any:
     def parameters(overload: Any) -> list[tuple[str, str]]:
         return [(one.name, str(one.type)) for one in overload._schema.arguments]
 
+    # A library may declare one that it implements for some devices alone.
+    if operator.namespace != "aten":
+        return None
     overloads = (getattr(operator.overloadpacket, name) for name in operator.overloadpacket.overloads())
     wanted = [*parameters(operator), ("out", "Tensor")]
     # A generated one only runs the operator and copies.

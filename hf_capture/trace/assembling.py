@@ -240,7 +240,7 @@ def _zeroed(entry: Entry, masks: dict[str, Tensor | None]) -> Entry:
 
 
 def _without_padded_keys(entry: Entry, masks: dict[str, Tensor | None]) -> Entry:
-    """A padding key has no weight. The gradient there follows what the model made of the padding, which is arbitrary."""
+    """The gradient at a padding key follows what the model made of the padding, which is arbitrary."""
     mask = masks.get(entry.key_side or "")
     if mask is None or mask.shape[1] != entry.tensor.shape[3]:
         return entry

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat.adapted import PREFIXES
 from ..compat.memory import size_in_words
 from .entry import TOKEN_TENSORS, Entry
 from .parts import Parts, map_parts, named_parts
@@ -36,7 +37,9 @@ class _Held(dict[Any, Any]):
         raise KeyError(f"{key!r}{meaning} was not captured. This member holds {list(self) or 'nothing'}.")
 
     def number_of(self, key: Any) -> Any:
-        """A negative number counts back from the model's last layer, as in `Select`."""
+        """A negative number counts back from the model's last layer, as in `Select`. A path may have PEFT's prefix."""
+        if isinstance(key, str):
+            return next((path for prefix in ("", *PREFIXES) if (path := key.removeprefix(prefix)) in self), key)
         return key + self.depth if isinstance(key, int) and self.depth and -self.depth <= key < 0 else key
 
     def stack(self, dim: int = 0) -> Any:
