@@ -33,7 +33,8 @@ H100 = SimpleNamespace(
 
 def block_graph(batch: int) -> tuple[Any, list[Any]]:
     with torch.device("meta"):
-        config = LlamaConfig(**LLAMA_8B | {"num_hidden_layers": 1})
+        sizes: dict[str, Any] = LLAMA_8B | {"num_hidden_layers": 1}
+        config = LlamaConfig(**sizes)
         model = CaptureModel.from_config(config, dtype=torch.bfloat16).eval()
     cache, found = DynamicCache(), []
     states = torch.empty(batch, 8, 64, 128, device="meta", dtype=torch.bfloat16)

@@ -138,9 +138,10 @@ class Dissection:
             node = users[0]
             chain = [node] if node.kind == NORM else [*chain, node]
         for call in self._calls:
-            if call.input in chain and call.inputs.count(call.input) == 1 and self._is_like_stream(call.input):
-                if sublayer.nodes.intersection(call.input.users) == set(filter(call.made, call.input.users)):
-                    return Spot(call.path, INPUT)
+            if call.input not in chain or call.inputs.count(call.input) != 1 or not self._is_like_stream(call.input):
+                continue
+            if sublayer.nodes.intersection(call.input.users) == set(filter(call.made, call.input.users)):
+                return Spot(call.path, INPUT)
         norm = chain[0]
         if norm.kind == NORM and sublayer.nodes.issuperset(norm.users) and self._runs_once(norm.function):
             return Spot(norm.function, OUTPUT)
