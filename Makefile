@@ -11,7 +11,7 @@ PYTEST_ARGS := pytest -m "not gpu" -n $(JOBS) --dist loadfile
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m $(PYTEST_ARGS)
 FAMILIES := $(addprefix tests/models/,llama gpt2 mistral mixtral t5 bert)
 
-.PHONY: demo test test-core test-changed test-oldest test-newest test-gpu check-triton fuzz lint census prove-fetcher
+.PHONY: demo test test-core test-changed test-oldest test-newest test-gpu check-triton check-lens fuzz lint census prove-fetcher
 .PHONY: bench bench-explore bench-select bench-steer bench-harvest
 
 demo: $(READY)
@@ -43,6 +43,9 @@ test-gpu:
 # PyPI's torch 2.11 is a CUDA build, and brings Triton.
 check-triton: $(VENV)-oldest/.installed
 	$(VENV)-oldest/bin/python -m utils.triton_check
+
+check-lens: $(PEERS)/.installed $(LENS)/.installed
+	PYTHONPATH=$(abspath $(LENS)):$(abspath $(PEERS)) $(BIN)/python -m utils.against_lens $(ARGS)
 
 fuzz: $(READY)
 	$(BIN)/python -m utils.fuzz --jobs $(JOBS) $(ARGS)

@@ -1,36 +1,31 @@
-"""A logit lens while generating: the token that each layer would have chosen, had the model stopped there."""
+"""The logit lens: the token that each layer would choose if the model stopped there. It runs on any language model."""
 
 import argparse
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer
 
-from hf_capture import CaptureModel, Select
+from hf_capture import CaptureModel, show_lens
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="The Statue of Liberty stands in the harbor of New")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 or a Llama-like model")
+    parser.add_argument("--model", default="openai-community/gpt2")
+    parser.add_argument("--html", metavar="FILE", default="lens.html")
     args = parser.parse_args()
     tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
-    model = CaptureModel.from_pretrained(args.model)
-    final_norm = getattr(model.base_model, "ln_f", None) or model.base_model.norm
-    inputs = tokenizer(args.prompt, return_tensors="pt")
+    model = CaptureModel.from_pretrained(args.model, dtype=torch.float32).requires_grad_(False)
+    ids = tokenizer(args.prompt, return_tensors="pt")["input_ids"]
 
-    # Only a token id is kept for each layer and position. The last hidden state has had its norm, so it is left out.
-    lens = Select(
-        layers=range(1, model.config.num_hidden_layers),
-        tokens=slice(inputs["input_ids"].shape[1] - 1, None),
-        reduce=lambda states: model.lm_head(final_norm(states)).argmax(-1),
-    )
-    out = model.generate(**inputs, max_new_tokens=8, do_sample=False, output_hidden_states=lens)
+    stream = model(ids, capture="resid_post").trace.row(0).captured["resid_post"]
+    logits = model.unembed(stream.stack())  # [layers, tokens, vocabulary]
 
-    guesses = {f"block {index - 1}": tokens[0] for index, tokens in out.trace.hidden_states.items()}
-    guesses["output"] = out.sequences[0, inputs["input_ids"].shape[1] :]
     print(args.prompt, "...")
-    for name, tokens in guesses.items():
-        print(f"{name:<9}", *(f"{tokenizer.decode(token)!r:<12}" for token in tokens))
+    for layer, chances in enumerate(logits[:, -1].softmax(-1)):
+        print(f"layer {layer:<3} {chances.max():4.0%} {tokenizer.decode(chances.argmax())!r}")
+    show_lens(logits, tokenizer, ids).save(args.html)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Build every causal and sequence-to-sequence LM tiny, compare it with stock, and write docs/models.md.
+"""Build every language model and vision-language model tiny, compare it with stock, and write docs/models.md.
 
 Each model has a process of its own, so that a crash, a hang or a huge allocation spoils one row alone.
 """
@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,6 +23,7 @@ import transformers
 
 from hf_capture import CaptureModel, FallbackWarning, Select
 from hf_capture.testing.comparing import assert_same_outputs
+from utils.proving_points import ABSENT, POINTS, PROVED, REFUSED, WRONG, Proofs
 from utils.steps import steps_of
 from utils.tiny_models import VOCABULARY, language_models, tiny_language_model
 
@@ -39,6 +40,7 @@ class Row:
     equal: bool | None = None
     compiled: str | None = None
     note: str = ""
+    points: dict[str, str] = field(default_factory=dict)
 
 
 def left_padded_batch() -> dict[str, torch.Tensor]:
@@ -84,6 +86,7 @@ def examine(row: Row) -> None:
     # A selection takes another route out of the model.
     out = model.generate(**inputs, **options, **{f"output_{point}": Select() for point in points}, disable_compile=True)
     assert_same_outputs(out, expected, inputs["attention_mask"])
+    row.points = Proofs(model, tiny_language_model(row.task, row.model_type, "eager")).verdicts()
     row.equal = True
     try:
         assert out.trace.hidden_states
@@ -126,7 +129,26 @@ def table_line(row: Row) -> str:
     equal = {True: "yes", False: "**no**", None: "stock fails"}[row.equal]
     compiled = row.compiled or ("" if row.equal is None else "**no**")
     note = re.sub(r"([|<`*])", r"\\\1", row.note)
-    return f"| `{row.model_type}` | {row.task} | {equal} | {compiled} | {note} |"
+    return f"| `{row.model_type}` | {row.task} | {equal} | {compiled} | {points_in_words(row)} | {note} |"
+
+
+def points_in_words(row: Row) -> str:
+    groups = {"**wrong:**": WRONG, "has no": ABSENT, "refuses": REFUSED}
+    named = {words: [name for name in row.points if row.points[name] == one] for words, one in groups.items()}
+    listed = [
+        f"{words} {'any' if len(names) == len(POINTS) else ', '.join(names)}" for words, names in named.items() if names
+    ]
+    return "; ".join(listed) or ("all" if row.points else "")
+
+
+def points_table(rows: list[Row]) -> str:
+    lines = ["| Point | Proved | Refused | Wrong | No such part | Proved, of those with the part |", "| --- " * 6 + "|"]
+    for name in POINTS:
+        counts = Counter(row.points.get(name) for row in rows)
+        share = counts[PROVED] / max(1, counts[PROVED] + counts[REFUSED] + counts[WRONG])
+        cells = " | ".join(str(counts[verdict]) for verdict in (PROVED, REFUSED, WRONG, ABSENT))
+        lines.append(f"| `{name}` | {cells} | {share:.1%} |")
+    return "\n".join(lines)
 
 
 def summary(rows: list[Row]) -> str:
@@ -153,10 +175,23 @@ outgrows any sliding window.
 Tokens, logits, attentions, hidden states and the returned cache are compared with those of stock, uncompiled,
 eager-attention Transformers, to 1e-4. Steps take the usual route, with Dynamo's `eager` backend in place of Inductor.
 [Loading and generating](usage.md#how-a-step-runs) explains the ways in which a step can run. Only a replayed step
-becomes a CUDA graph.
+becomes a CUDA graph. The vision-language models are given text alone here.
 
-| Model type | Task | Equal | Compiled | Why not |
-| --- | --- | --- | --- | --- |
+## Points
+
+Each [point](points.md) must equal what a plain hook sees in stock. Besides that, the stream must add up, the scores
+must give stock's weights, and `unembed` must give stock's logits. A sublayer that is given another text's input or
+neurons must give that text's output.
+
+A model has no such part if, for example, its MLP is a mixture of experts, or a norm stands in its stream. It refuses a
+point that is there and that hf_capture cannot reach exactly. `model.capture_points()` says why.
+
+{points_table(rows)}
+
+## Models
+
+| Model type | Task | Equal | Compiled | Points | Why not |
+| --- | --- | --- | --- | --- | --- |
 {lines}
 """
 
@@ -174,10 +209,10 @@ def main() -> None:
     )
     with ThreadPoolExecutor(args.jobs) as threads:
         rows = list(threads.map(lambda model: examine_alone(*model), models))
-    print(summary(rows))
+    print(summary(rows), points_table(rows), sep="\n")
     if not args.model_types:
         TABLE.write_text(page(rows), encoding="utf-8")
-    sys.exit(any(row.equal is False for row in rows))
+    sys.exit(any(row.equal is False or WRONG in row.points.values() for row in rows))
 
 
 if __name__ == "__main__":

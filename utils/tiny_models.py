@@ -40,6 +40,7 @@ _DEPTHS += ("encoder_layers", "decoder_layers", "num_encoder_layers", "num_decod
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads", "swa_num_key_value_heads", "num_global_key_value_heads")
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
 _AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "seq2seq": "AutoModelForSeq2SeqLM"}
+_AUTO_CLASSES |= {"vision": "AutoModelForImageTextToText"}
 
 # What an architecture needs beyond the common sizes, for its own sizes to agree with each other.
 _MIXED = ["linear_attention", "full_attention"]
@@ -82,6 +83,10 @@ def language_models() -> list[tuple[str, str]]:
         "causal": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         "seq2seq": auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     }
+    # Some are listed as language models too.
+    listed = {name for mapping in mappings.values() for name in mapping.values()}
+    vision = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    mappings["vision"] = {model_type: name for model_type, name in vision.items() if name not in listed}
     return [(task, model_type) for task, mapping in mappings.items() for model_type in sorted(mapping)]
 
 

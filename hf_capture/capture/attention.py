@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import create_mask
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..compat.decorators import with_own_code
 from ..cpu.one_query import attend_one_query
 from ..points.point import SCORES, STATE_POINTS, WEIGHTS
-from .collector import Collector
+from .collector import Collector, Shared
 from .context import this_thread
 from .states import passed_on
 from .weights import (
@@ -30,6 +31,7 @@ from .weights import (
 
 SDPA = "hf_capture_sdpa"
 EAGER = "hf_capture_eager"
+FLEX = "hf_capture_flex"
 
 _stock_attention = AttentionInterface()
 
@@ -55,7 +57,7 @@ class ConfigView:
                 or any(collector.takes(point) for point in (*STATE_POINTS, SCORES))
             )
             return EAGER if wants_states or self.may_turn_eager else name
-        return SDPA if name == "sdpa" else name
+        return SDPA if name == "sdpa" else FLEX if name == "flex_attention" else name
 
     @property
     def _experts_implementation(self) -> str | None:
@@ -101,16 +103,17 @@ def _reporting(attention: Callable[..., Any]) -> Callable[..., Any]:
             output, weights = attend_in_steps(collector, module, query, key, value, attention_mask, kwargs)
         else:
             if scores:
-                scoring, view = scoring_of(module, query, key, attention_mask, kwargs), scores[0].view
+                scoring = scoring_of(module, query, key, attention_mask, kwargs)
+                view = None if module._capture_site.splits else scores[0].view
                 scores[0].prepared = None if view is None else selected_weights(scoring, view, all_scores)
-                collector.record(SCORES, all_scores(scoring) if view is None else None)
+                collector.record_from(module, SCORES, all_scores(scoring) if view is None else None)
             elif collector.takes(SCORES):
                 collector.record(SCORES, None)
             output, weights = attention(module, query, key, value, attention_mask, *args, **kwargs)
 
         output = collector.edit(module, "head_outputs", output)
         is_wanted = len(collector.wanting(("head_outputs",))) > 0
-        collector.record("head_outputs", output if is_wanted else None)
+        collector.record_from(module, "head_outputs", output if is_wanted else None)
         # The model goes on from a copy, in case it changes this in place.
         return output.clone() if is_wanted else output, weights
 
@@ -123,7 +126,7 @@ def attend_in_steps(
     """With the scores and the weights on the model's path. A trial has compared this with the model's own function."""
     scores = collector.edit(module, SCORES, all_scores(scoring_of(module, query, key, mask, kwargs)))
     if collector.takes(SCORES):
-        collector.record(SCORES, scores)
+        collector.record_from(module, SCORES, scores)
     weights = weights_from(scores, kwargs.get("s_aux"))
     if (dropout := kwargs.get("dropout") or 0) > 0:
         weights = nn.functional.dropout(weights, dropout, module.training)
@@ -151,7 +154,8 @@ def attend(
         return site.eager_attention(module, query, key, value, additive_mask(scoring), **kwargs)
 
     wanting = [] if collector is None else collector.wanting(site.weight_points)
-    view = wanting[0].view if len(wanting) == 1 else None
+    # A selection counts the whole model's heads, so under tensor parallelism it comes after they are gathered.
+    view = wanting[0].view if len(wanting) == 1 and not site.splits else None
     # For one query, two small products beat the fused kernel. They also make the output the same whether or not the
     # weights are wanted.
     is_unfused = query.shape[2] == 1
@@ -189,13 +193,28 @@ def attend_eagerly(
     return module._capture_site.eager_attention(module, query, key, value, attention_mask, *args, **kwargs)
 
 
+def attend_flexibly(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any) -> Any:
+    """Flex attention gives no weights, but its mask is a function that can be asked about every pair of tokens."""
+    collector = this_thread().collector
+    is_wanted = collector is not None and collector.wanting(module._capture_site.weight_points)
+    if query.shape[2] == 1 and collector is not None and collector.is_for_our_backend:
+        # The fused kernel would need a compile of its own.
+        return attend_in_steps(Collector({}, {}, Shared({}, {})), module, query, key, value, attention_mask, kwargs)
+    output = _stock_attention["flex_attention"](module, query, key, value, attention_mask, **kwargs)[0]
+    if not is_wanted:
+        return output, None
+    return output, weights_from(all_scores(scoring_of(module, query, key, attention_mask, kwargs)), kwargs.get("s_aux"))
+
+
 def _may_use_operator(collector: Collector | None, query: Tensor) -> bool:
     is_traced = torch.compiler.is_dynamo_compiling() and collector is not None and collector.is_for_our_backend
     return is_traced and query.device.type == "cpu" and not torch.is_autocast_enabled("cpu")
 
 
-def scoring_of(module: Any, query: Tensor, key: Tensor, mask: Tensor | None, kwargs: dict[str, Any]) -> Scoring:
-    is_causal = kwargs.get("is_causal")
+def scoring_of(module: Any, query: Tensor, key: Tensor, mask: Any, kwargs: dict[str, Any]) -> Scoring:
+    if mask is not None and not isinstance(mask, Tensor):
+        mask = create_mask(mask.mask_mod, query.shape[0], 1, query.shape[2], key.shape[2], query.device)
+    is_causal = False if module.config._attn_implementation == FLEX else kwargs.get("is_causal")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
     is_causal = True if mask is None and is_causal and query.shape[2] > 1 else False  # noqa: SIM210
@@ -211,7 +230,8 @@ def additive_mask(scoring: Scoring) -> Tensor | None:
     return torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, torch.finfo(dtype).min)
 
 
-for _name, _function, _stock_name in ((SDPA, attend, "sdpa"), (EAGER, attend_eagerly, "eager")):
+_FUNCTIONS: Any = (SDPA, attend, "sdpa"), (EAGER, attend_eagerly, "eager"), (FLEX, attend_flexibly, "flex_attention")
+for _name, _function, _stock_name in _FUNCTIONS:
     AttentionInterface.register(_name, _reporting(_function))
     # A name that the mask registry does not know silently gets no mask.
     AttentionMaskInterface.register(_name, AttentionMaskInterface()[_stock_name])

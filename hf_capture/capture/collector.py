@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from ..compat.compiler import inlined_only
-from ..points.point import INPUT, OUTPUT, SCALED, STREAM, key_of
+from ..points.point import HEAD_POINTS, INPUT, OUTPUT, SCALED, STREAM, WEIGHTS, key_of
 from .channel import Channel
 
 Channels = dict[str, Channel]
@@ -100,7 +100,7 @@ class Collector:
                     raise TypeError(f"The first input of {path} is not a tensor, so it cannot be edited.")
                 value = self.shared.changes[key].apply(value.clone() if slot == STREAM else value)
             if self.takes_at(module, str(path), slot):
-                value = self._record_copy(key, value)
+                value = self._record_copy(module, INPUT, key, value)
             if slot == STREAM and value is not given:
                 value = given.copy_(value)
         if args:
@@ -122,7 +122,7 @@ class Collector:
                 if not channel.started:
                     channel.add(args[0] if args else kwargs["hidden_states"])
             if self.takes(point):
-                self.record(point, output[element] if isinstance(output, tuple) else output)
+                self.record_from(module, point, output[element] if isinstance(output, tuple) else output)
         return output
 
     @inlined_only
@@ -166,6 +166,23 @@ class Collector:
             channel.add(value)
 
     @inlined_only
+    def record_from(self, module: Any, point: str, value: Any) -> None:
+        if module._capture_site.splits and self.wanting((point,)):
+            slot = WEIGHTS if point.endswith(WEIGHTS) else point if point in HEAD_POINTS else OUTPUT
+            value = self.whole(module, slot, value)
+        self.record(point, value)
+
+    @inlined_only
+    def whole(self, module: Any, slot: str, value: Any) -> Any:
+        """What one process would hold, if the model were not sharded."""
+        split = (module._capture_site.splits or {}).get(slot)
+        if split is None or not isinstance(value, Tensor):
+            return value
+        if self.shared.gradients is not None:
+            raise ValueError(f"Gradients at {split.title} are split between processes. Take them in the stream.")
+        return split.whole(value)
+
+    @inlined_only
     def channels(self, point: str) -> list[Channel]:
         return [group[point] for group in (self.own, self.routed) if point in group]
 
@@ -189,16 +206,16 @@ class Collector:
             # It has already used its logits.
             self.record_at(key, value)
             return output
-        passed_on = self._record_copy(key, value)
+        passed_on = self._record_copy(module, OUTPUT, key, value)
         return output if passed_on is value else _with_first(output, passed_on)
 
-    def _record_copy(self, key: str, value: Any) -> Any:
+    def _record_copy(self, module: Any, slot: str, key: str, value: Any) -> Any:
         """A copy, because models change some values in place. The model goes on from it, so that gradients reach it."""
         if not isinstance(value, Tensor):
             self.record_at(key, value)
             return value
         kept = value.clone() if self.shared.gradients is None else self.shared.gradients.anchored(value)
-        self.record_at(key, kept)
+        self.record_at(key, self.whole(module, slot, kept))
         return kept.clone() if kept.requires_grad else value
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from ..compat import modules
-from ..compat.caches import cache_in, growing_states
+from ..compat.caches import cache_in, growing_states, recurrent_states
 from ..compat.dispatch import memory_of
 from ..points.anatomy import Anatomy, stack_in
 from ..points.flow import NORM, Flow, Node, is_projection
@@ -91,15 +91,16 @@ class _Dissecting(Trial):
             return Anatomy(why, why, None, {("", slot): why for slot in (SCORES, WEIGHTS, *CACHED_POINTS)})
         ids = inputs.get("decoder_input_ids", inputs.get("input_ids"))
         stack = stack_in(model, self._flow, "decoder", None if ids is None else ids.shape)
-        self._check_cache(outputs)
+        cache = cache_in(dict(outputs.items())) if hasattr(outputs, "items") else None
+        self._check_cache(cache)
+        is_recurrent = tuple(state is not None for state in recurrent_states(cache))
         if isinstance(stack, str):
-            return Anatomy(stack, stack, None, self._obstacles)
+            return Anatomy(stack, stack, None, self._obstacles, is_recurrent)
         last = self._flow.calls[stack.last][0]
         assert last.output is not None
         logits = outputs.get("logits") if hasattr(outputs, "get") else None
-        return Anatomy(
-            stack, self._unembedding(last.output, logits), self._final(last.path, last.output), self._obstacles
-        )
+        unembedding, final = self._unembedding(last.output, logits), self._final(last.path, last.output)
+        return Anatomy(stack, unembedding, final, self._obstacles, is_recurrent)
 
     def forward(self, inputs: dict[str, Any]) -> Any:
         with self._flow:
@@ -130,8 +131,7 @@ class _Dissecting(Trial):
             why = "its attention function does more than scale, cap, bias and mask the scores and take their softmax"
             self._obstacles |= {(path, slot): why for slot in (SCORES, WEIGHTS)}
 
-    def _check_cache(self, outputs: Any) -> None:
-        cache = cache_in(dict(outputs.items())) if hasattr(outputs, "items") else None
+    def _check_cache(self, cache: Any) -> None:
         held = set(map(memory_of, growing_states(cache)))
         for (path, slot), states in self._states.items() if cache is not None else ():
             if memory_of(states) not in held:

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ..compat import dispatch
 from ..compat.compiler import inlined_only
+from ..compat.sharding import tensor_parallel_size
 from ..points.model import Model
 from ..points.point import INPUT, OUTPUT, SCORES, Point
+from ..points.splits import split_at
 from ..replay.tape import before_each_step, between_stretches
 from ..request.edits import Apply, Edit
 from ..request.placing import EditPlan, Placed, require_heads, require_width
@@ -47,9 +49,13 @@ class Change:
     def __init__(self, model: Model, placed: Placed, cursor: Cursor) -> None:
         self._model, self.point, self._placed, self._cursor = model, placed.point, placed, cursor
         self.has_fired = False
+        self._split = split_at(model, placed.point) if tensor_parallel_size(model) > 1 else None
 
     def apply(self, given: Tensor) -> Tensor:
-        self.has_fired = True
+        self.has_fired, split = True, self._split
+        return self._applied(given) if split is None else split.like(given, self._applied(split.whole(given)))
+
+    def _applied(self, given: Tensor) -> Tensor:
         point, shape = self.point, self._cursor.shape
         if point.has_keys:
             return self._edited(given.transpose(1, 2)).transpose(1, 2)

@@ -48,6 +48,10 @@ class Offers(Collector):
     def wanting(self, keys: tuple[str, ...]) -> list[Channel]:
         return [Channel(None) for key in keys[:1] if self.with_weights or not key.endswith(_WEIGHTS)]
 
+    def whole(self, module: Any, slot: str, value: Any) -> Any:
+        """The host gathers what it keeps."""
+        return value
+
     def record(self, key: str, value: Any) -> None:
         self.offered.append((key, value))
 

@@ -7,12 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.caches import is_static, self_attention_part
+from ..compat.caches import cache_in, is_static, recurrent_states, self_attention_part
 from ..compat.compiler import inlined_only
 from ..points.finding import require_exact
 from ..points.model import Model
 from ..points.paths import pick
-from ..points.point import CACHED_POINTS, INPUT, OUTPUT, PASSED_BY_HAND, SCALED, STANDARD_POINTS, STREAM, Point, key_of
+from ..points.point import (
+    CACHED_POINTS,
+    INPUT,
+    OUTPUT,
+    PASSED_BY_HAND,
+    RECURRENT,
+    SCALED,
+    STANDARD_POINTS,
+    STREAM,
+    Point,
+    key_of,
+)
 from ..request.plan import Capture, Plan
 from .channel import Channel
 from .collector import Caller, Collector, Shared
@@ -115,6 +126,9 @@ def run_pass(model: Model, this: Pass, forward: Callable[[], Any]) -> tuple[Any,
     channels = shared.channels
     if "hidden_states" in channels and channels["hidden_states"].from_any_depth:
         end_with_final_state([channels["hidden_states"]], outputs)
+    for capture in this.plan:
+        if capture.point == RECURRENT and not capture.places and not capture.is_registered:
+            _add_recurrent_states(this, capture, channels[capture.key], outputs)
     found: Values = {}
     for capture in this.plan:
         if capture.route == "channel":
@@ -149,6 +163,22 @@ def _opened(model: Model, this: Pass) -> Shared:
     if shared.writes_cache and any(change.point.slot in CACHED_POINTS for change in this.changes.values()):
         _require_editable_cache(model, this)
     return shared
+
+
+def _add_recurrent_states(this: Pass, capture: Capture, channel: Channel, outputs: Any) -> None:
+    states = recurrent_states(cache_in(dict(outputs.items())) if isinstance(outputs, Mapping) else None)
+    if not states or this.shape is None or this.gradients is not None:
+        raise ValueError(f"{RECURRENT} is read from the cache, and has no gradient. Pass use_cache=True.")
+    count, columns = this.shape[1], this.columns.get(capture.key)
+    chosen = columns.flatten().tolist() if isinstance(columns, Tensor) else range(count)[columns or slice(None)]
+    if any(0 <= column < count - 1 for column in chosen):
+        raise ValueError(
+            f"A pass leaves a {RECURRENT} only for the last token that it reads. Leave tokens= out, pad on the left, "
+            "and generate one token at a time."
+        )
+    for state in (states[layer] for layer in capture.series.layers or ()):
+        assert state is not None
+        channel.add(state.clone()[:, None].expand(-1, count, *state.shape[1:]))
 
 
 @inlined_only

@@ -23,7 +23,7 @@ def passed_on(collector: Collector, module: Any, point: str, states: Tensor, cou
         states[:, :, -count:].transpose(1, 2).clone() if slot is None else states.index_select(2, slot).transpose(1, 2)
     )
     new = collector.edit(module, point, new)
-    collector.record(point, new)
+    collector.record_from(module, point, new)
     if not is_edited and shared.gradients is None:
         return states
     # The model goes on from a copy, in case it changes this in place.

@@ -85,6 +85,13 @@ def carried_states(layer: Any) -> dict[tuple[str, int], torch.Tensor]:
     return states | ({(_COUNTER, 0): getattr(layer, _COUNTER)} if states and hasattr(layer, _COUNTER) else {})
 
 
+def recurrent_states(cache: Any) -> list[torch.Tensor | None]:
+    """For each layer, its state without the convolution's window, if it has exactly one."""
+    tables = (getattr(layer, "recurrent_states", {}) for layer in getattr(self_attention_part(cache), "layers", ()))
+    held = ([state for state in table.values() if state is not None] for table in tables)
+    return [states[0] if len(states) == 1 else None for states in held]
+
+
 def set_carried_states(layer: Any, states: Mapping[tuple[str, int], torch.Tensor]) -> None:
     for (name, index), state in states.items():
         if name == _COUNTER:

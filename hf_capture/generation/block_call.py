@@ -14,10 +14,11 @@ from ..capture.editing import expect_to_fire, require_fired
 from ..capture.offers import Offers
 from ..compat.compiler import let_vary
 from ..compat.dispatch import unseen_by_dynamo
+from ..compat.placement import call_on_its_device
 from ..compiler.blocks import Variant
 from ..points.blocks import Block
 from ..points.paths import module_at
-from ..points.point import OUTPUT, SCORES
+from ..points.point import INPUT, OUTPUT, SCALED, SCORES
 from ..replay.nested import is_constant
 from ..replay.tape import between_stretches, never_replay
 
@@ -55,11 +56,14 @@ class BlockCall:
             ("what is edited", " + ".join(key[1:] for key in self._edited) or "nothing"),
         )
 
+        def compiled(module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+            return step.compiled.call(step.compiles, module, variant, args, kwargs)
+
         def run(*args: Any, **kwargs: Any) -> Any:
             with unseen_by_dynamo():
                 for value in (*args, *kwargs.values()) if varies else ():
                     self._let_vary(value)
-            return step.compiled.call(step.compiles, self._module, variant, args, kwargs)
+            return call_on_its_device(self._module, compiled, args, kwargs)
 
         if (self._edited or self._autocast) and not step.compiles.options.shows_its_kernels:
             # Such a graph cannot run without what is around it here.
@@ -88,10 +92,12 @@ class BlockCall:
 
     def hand_over(self, offered: list[tuple[str, Any]]) -> None:
         for key, value in offered:
-            if key.startswith("."):
-                self._collector.record_at(self._block.path + key, value)
-            else:
-                self._collector.record(key, value)
+            if not key.startswith("."):
+                self._collector.record_from(self._module, key, value)
+            elif (place := self._block.path + key) in self._shared.places:
+                path, _, slot = key[1:].partition(":")
+                module, slot = module_at(self._module, path), OUTPUT if slot in ("", SCALED) else INPUT
+                self._collector.record_at(place, self._collector.whole(module, slot, value))
 
     def _offering(self, run: Callable[..., Any], cache: Any, args: Args, kwargs: Kwargs) -> Any:
         whole, view = self._step.cache, None if cache is None else one_layer(cache, self._layer)

@@ -73,6 +73,10 @@ class Generation:
         # True between the loop's preparing its inputs and passing them. Other calls are ordinary forwards.
         self.pass_is_next = False
         self._has_encoded = False
+        # What is asked of a vision tower or a connector, until it has run: before the loop, or in its first pass.
+        towers = Pass(tuple(capture for capture in plan if capture.series.side is None))
+        towers.changes = changes_for(model, tuple(one for one in edits if one.point.side is None), Cursor(), Cursor())
+        self._towers = towers if towers.plan or towers.changes else None
 
     @contextmanager
     def as_current(self) -> Iterator[None]:
@@ -97,6 +101,14 @@ class Generation:
         kwargs, values = run_pass(self.model, this, partial(stock_encode, _asking(config, stock_keywords(this.plan))))
         self._has_encoded = True
         self.result.add_encoder(values, this.unaligned, inputs if this.plan else None, mask)
+        return kwargs
+
+    def encode_media(self, stock_encode: Callable[[], Any]) -> Any:
+        if self._towers is None:
+            return stock_encode()
+        kwargs, values = run_pass(self.model, self._towers, stock_encode)
+        self.result.add_towers(values)
+        self._towers = None
         return kwargs
 
     def decode(self, loop: Callable[..., Any], prompt: Tensor, kwargs: dict[str, Any], *, has_drafts: bool) -> Any:
@@ -156,7 +168,9 @@ class Generation:
         is_prompt = (is_first or self._is_prefilling) and not self._has_drafts
         this = transcript.prompt_pass(read) if is_prompt else Pass(transcript.step_plan(read), self._cursor.shape)
         this.changes = self._changes
-        if is_first or is_prompt:
+        if self._towers is not None:
+            outputs, values = self._prompt_with_towers(kwargs, this, self._towers)
+        elif is_first or is_prompt:
             outputs, values = self._runner.prompt(kwargs, this)
         else:
             outputs, values = self._runner.step(kwargs, this, transcript.keys_wanted_at(read))
@@ -208,13 +222,21 @@ class Generation:
             after_token = partial(self._after_token, kwargs.get("encoder_outputs"))
             kwargs["stopping_criteria"] = _NotingFinishes(kwargs["stopping_criteria"], after_token)
 
-        edits = tuple(one for one in self.edits if one.point.side != "encoder")
+        edits = tuple(one for one in self.edits if one.point.side == "decoder")
         self._cursor = Cursor(Text(mask.shape[1], mask, is_whole=False), None, most_read)
         require_positions_fit(edits, self._cursor, mask.shape[1])
         self._changes = changes_for(self.model, edits, self._cursor, Cursor())
         has_function = any(isinstance(edit, Apply) for one in edits for edit in one.edits)
         self._calls_functions = has_function or self._runner.has_hooks()
         self._cursor.is_steady = not (self._runner.is_interrupted or self._calls_functions)
+
+    def _prompt_with_towers(self, kwargs: dict[str, Any], this: Pass, towers: Pass) -> tuple[Any, Values]:
+        if not self._config.use_cache or self._config.prefill_chunk_size:
+            raise ValueError("A tower is captured or edited once, so keep use_cache on and prefill_chunk_size off.")
+        this.plan, this.changes, self._towers = this.plan + towers.plan, this.changes | towers.changes, None
+        outputs, values = self._runner.prompt(kwargs, this)
+        self.result.add_towers({capture.key: values.pop(capture.key) for capture in towers.plan})
+        return outputs, values
 
     def _after_token(self, encoder_outputs: Any, sequences: Tensor, is_done: Tensor) -> None:
         transcript = self._transcript

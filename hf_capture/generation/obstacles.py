@@ -16,6 +16,8 @@ from ..compat.caches import (
     self_attention_part,
     window_of,
 )
+from ..compat.placement import stays_in_place
+from ..compat.sharding import tensor_parallel_size
 from ..points.blocks import Block
 from ..points.model import Model
 from ..points.paths import module_at
@@ -35,6 +37,7 @@ class Survey(NamedTuple):
     hooked: tuple[str, ...]
     # Why steps have to run over the model's own cache.
     own_cache: str | None
+    offloaded: list[nn.Module]
 
     @property
     def has_hooks(self) -> bool:
@@ -51,14 +54,15 @@ def survey(model: Model) -> Survey:
     table = model._capture_table
     blocks = {module_at(model, path): block for path, block in table.blocks.items()}
     uncompiled = {module for module in blocks if not modules.call_is_forward(module)}
-    with_hooks, hooked, obstacle, own_cache = {}, [], _compile_obstacle(model), None
+    offloaded = [module for module in blocks if not all(map(stays_in_place, module.modules()))]
+    uncompiled.update(offloaded)
+    with_hooks, hooked, obstacle = {}, [], _compile_obstacle(model)
+    own_cache = "the model is split between processes." if tensor_parallel_size(model) > 1 else None
     for path, module in model.named_modules():
         if not path:
             continue
         if modules.has_device_hook(module):
-            obstacle = (
-                f"Accelerate moves {path} or its inputs between devices. Load {type(model).__name__} on one device."
-            )
+            own_cache = f"Accelerate moves {path} or its inputs between devices."
         is_compiled = modules.is_compiled_in_place(module) or modules.is_compiled_wrapper(module)
         if not is_compiled and not modules.has_user_hooks(module):
             continue
@@ -75,7 +79,7 @@ def survey(model: Model) -> Survey:
     # Dynamo would skip a hook, in every block that holds its module.
     hooks = set(with_hooks.values())
     uncompiled |= {block for block in blocks if hooks and not (hooks - {block}).isdisjoint(block.modules())}
-    return Survey(obstacle, blocks, uncompiled, with_hooks, tuple(hooked), own_cache)
+    return Survey(obstacle, blocks, uncompiled, with_hooks, tuple(hooked), own_cache, offloaded)
 
 
 def weights_keyword(model: Model, tokens: int) -> dict[str, bool]:

@@ -43,10 +43,13 @@ class Result:
             one._replace(series=one.series._replace(follows_tokens=False)) if one.key in unaligned else one
             for one in self._asked
         )
-        self._encoded, self._encoder_tokens = values, {}
+        self._encoded, self._encoder_tokens = self._encoded | values, {}
         if inputs is not None:
             given = {"encoder_token_ids": None if inputs.is_floating_point() else inputs, "encoder_mask": mask}
             self._encoder_tokens = {key: one.clone() for key, one in given.items() if one is not None and one.ndim == 2}
+
+    def add_towers(self, values: Values) -> None:
+        self._encoded |= values
 
     def begin_loop(self, config: Any, *, is_streamed: bool) -> Plan:
         self._plan, self.loops = self.plan_with(config), self.loops + 1
@@ -112,7 +115,7 @@ class Result:
 
     def _encoder_values(self, encoder_outputs: Any) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        for capture in (capture for capture in self._plan if capture.series.side == "encoder"):
+        for capture in (capture for capture in self._plan if capture.series.side != "decoder"):
             encoded = self._encoded.get(capture.key) or encoder_outputs.get(capture.point)
             if encoded and capture.route != "stock" and capture.key not in self._encoded:
                 encoded = select_late(capture, encoded, Pass().view(capture))

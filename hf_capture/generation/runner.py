@@ -73,6 +73,9 @@ class Runner:
         if not config.disable_compile:
             self._options = CompileOptions.resolve(asked.backend, asked.mode, asked.options, asked.dynamic)
             self.stop_compiling(self._look().compile_obstacle)
+        if self._options is not None and (offloaded := self._look().offloaded):
+            reason = f"Accelerate moves the weights of {self._look().blocks[offloaded[0]].path} for each call."
+            resources.blocks.log.fall_back("running offloaded blocks uncompiled", reason, strict=self._strict)
         # Whoever turns compiling off, or picks another backend, gets stock's kernels.
         is_tuned = self._options is not None and self._options.backend == "inductor" and model.device.type == "cpu"
         self._kernels: AbstractContextManager[Any] = fastest_linears(model) if is_tuned else nullcontext()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..compat.adapted import model_inside, work_of_wrapper
+from ..compat.sharding import tensor_parallel_size
 from ..model.loading import CaptureModel
 from ..model.mixin import CaptureMixin
 from ..model.state import state_of
@@ -117,7 +118,8 @@ def harvest(
     if isinstance(model, str | os.PathLike):
         revision = revision or "main"
 
-    with explaining_a_full_disk(folder), Processes(on_cpu=on_cpu) as processes, ExitStack() as stack:
+    processes = Processes(on_cpu=on_cpu, model_shards=tensor_parallel_size(model))
+    with explaining_a_full_disk(folder), processes, ExitStack() as stack:
         source = processes.each(lambda: Source(texts, **reading, max_inputs=max_inputs))
         ready = processes.each(lambda: stack.enter_context(_ready_to_capture(_loaded(model, revision, processes))))
 

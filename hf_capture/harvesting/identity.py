@@ -26,7 +26,8 @@ def describe_model(model: Any, revision: str | None) -> dict[str, Any]:
     """The weights are hashed because a name does not show fine-tuning."""
     weights = hashlib.sha256()
     for name, value in sorted(saved_tensors(model), key=lambda pair: pair[0]):
-        for tensor in _plain_tensors(value):
+        # Of a sharded weight, each process holds a part.
+        for tensor in _plain_tensors(getattr(value, "full_tensor", lambda value=value: value)()):
             checksum = 0
             for chunk in () if tensor.is_meta else tensor.detach().reshape(-1).split(_CHUNK):
                 checksum = zlib.crc32(raw_bytes(chunk), checksum)

@@ -4,7 +4,7 @@ import shutil
 import sys
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -42,11 +42,12 @@ class Job:
         processes, manifest = self.processes, self.manifest
         to_check = processes.watching(processes.share(range(manifest.shard_count)))
         lacking = processes.together(lambda: [one for one in to_check if not is_whole(self.folder, manifest, one)])
-        remaining = sorted(shard for part in lacking for shard in part)
+        remaining = sorted({shard for part in lacking for shard in part})
         processes.on_main(lambda: self._announce(remaining))
         if remaining:
             processes.on_main(lambda: self._mark(finished=False))
-            processes.together(lambda: self._make(processes.share(remaining)))
+            work = self._run_alongside if processes.share_a_model and not processes.is_main else self._make
+            processes.together(lambda: work(processes.share(remaining)))
         processes.on_main(lambda: self._mark(finished=True))
 
     def _mark(self, *, finished: bool) -> None:
@@ -80,13 +81,22 @@ class Job:
         samples = self.manifest.samples
         return {row: self.corpus.length(row // samples) for row in self.manifest.rows_of(shard)}
 
+    def _batches(self, lengths: dict[int, int]) -> Iterator[tuple[list[int], list[Made]]]:
+        passes, samples = self.passes, self.manifest.samples
+        budget = self.batch_tokens if passes.may_batch else 1
+        bytes_for = cache(partial(passes.most_bytes, in_a_pass=True))
+        planned = batches(lengths, budget, bytes_for, passes.new_tokens, may_pad=passes.may_pad)
+        for batch in self.processes.watching(planned):
+            yield batch, passes.rows({row: self.corpus.tokens(row // samples) for row in batch})
+
+    def _run_alongside(self, shards: Sequence[int]) -> None:
+        """The first process writes, and its passes need this one's part of the model."""
+        for shard in shards:
+            deque(self._batches(self._lengths(shard)), maxlen=0)
+
     def _make(self, shards: Sequence[int]) -> None:
-        corpus, passes, count = self.corpus, self.passes, self.processes.count
+        corpus, count = self.corpus, self.processes.count
         total, samples = sum(sum(self._lengths(shard).values()) for shard in shards), self.manifest.samples
-        budget, bytes_for = (
-            self.batch_tokens if passes.may_batch else 1,
-            cache(partial(passes.most_bytes, in_a_pass=True)),
-        )
         title = "Harvesting" if count == 1 else f"Harvesting, first of {count} processes"
         is_hidden = not (self.shows_progress and self.processes.is_main)
         waiting: deque[Future[None]] = deque()
@@ -100,9 +110,7 @@ class Job:
                 kept = {row: corpus.kept(row // samples) for row in lengths if self.manifest.kept}
                 adding = [background.submit(_keep, writer, kept)]
                 try:
-                    planned = batches(lengths, budget, bytes_for, passes.new_tokens, may_pad=passes.may_pad)
-                    for batch in self.processes.watching(planned):
-                        rows = passes.rows({row: corpus.tokens(row // samples) for row in batch})
+                    for batch, rows in self._batches(lengths):
                         adding.append(background.submit(_add, writer, batch, rows))
                         waiting.append(adding[-1])
                         bar.update(sum(lengths[index] for index in batch))

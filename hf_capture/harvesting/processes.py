@@ -26,8 +26,9 @@ class _AnotherStopped(Exception):
 class Processes:
     """Inside `with`, they meet in a group of their own, since the caller's may give up after ten minutes."""
 
-    def __init__(self, *, on_cpu: bool = False) -> None:
-        self.count, self.rank = 1, 0
+    def __init__(self, *, on_cpu: bool = False, model_shards: int = 1) -> None:
+        """`model_shards` is the number of processes that hold one model between them."""
+        self.count, self.rank, self.share_a_model = 1, 0, model_shards > 1
         self.device: torch.device | None = None
         self._group: Any = None
         self._alarm: Path | None = None
@@ -38,6 +39,10 @@ class Processes:
 
             state = PartialState(cpu=on_cpu or not torch.accelerator.is_available(), timeout=_LONGEST_WAIT)
             self.count, self.rank, self.device = state.num_processes, state.process_index, state.device
+        if model_shards not in (1, self.count):
+            raise ValueError(
+                f"The model is split between {model_shards} of the {self.count} processes. Split it between all."
+            )
 
     def __enter__(self) -> Self:
         if self.count > 1:
@@ -54,11 +59,12 @@ class Processes:
         return self.rank == 0
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        return items[self.rank :: self.count]
+        return items if self.share_a_model else items[self.rank :: self.count]
 
     def watch(self, folder: Path) -> None:
         """From now on, one that fails leaves a file there. The others are at work, and would not hear a message."""
-        if self.count > 1:
+        # Processes that share a model must stop at the same pass, or one would wait in it for the other.
+        if self.count > 1 and not self.share_a_model:
             self._alarm = folder / self.on_main(lambda: ALARMS.replace("*", secrets.token_hex(8)))
 
     def watching(self, items: Iterable[T], every: int = 1) -> Iterator[T]:

@@ -91,6 +91,11 @@ class DecodingMixin:
             generation_config.cache_implementation = None
         return super()._prepare_cache_for_generation(generation_config, *args, **kwargs)  # type: ignore[misc]
 
+    def _prepare_multimodal_encoder_kwargs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Later Transformers run the vision tower here, and earlier ones in the prompt's pass."""
+        stock = super()._prepare_multimodal_encoder_kwargs_for_generation  # type: ignore[misc]
+        return _call_of(self).encode_media(partial(stock, *args, **kwargs))
+
     def _prefill(self, *args: Any, **kwargs: Any) -> Any:
         stock_prefill = partial(super()._prefill, *args, **kwargs)  # type: ignore[misc]
         call = _decoding(self)

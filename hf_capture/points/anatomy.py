@@ -33,6 +33,8 @@ class Anatomy:
     final: str | None = None
     # By an attention module's path and a slot: why that cannot be read or edited exactly.
     obstacles: dict[tuple[str, str], str] = field(default_factory=dict)
+    # For each layer of the cache, whether it holds a recurrent state.
+    is_recurrent: tuple[bool, ...] = ()
 
 
 def stack_in(model: Model, flow: Flow, side: Side, shape: tuple[int, int] | None) -> Stack | str:

@@ -6,7 +6,7 @@ from ..compat.compiler import at_trace_time_on_model, inlined_only
 from ..trace.trace import in_words
 from .model import Model
 from .paths import pick, points_matching
-from .point import BLOCK_POINTS, HEAD_POINTS, OUTPUT, Point
+from .point import BLOCK_POINTS, HEAD_POINTS, OUTPUT, RECURRENT, Point
 from .registry import registered_pattern
 
 Layers = tuple[int, ...] | None
@@ -37,6 +37,15 @@ def require_exact(model: Model, slot: str, layers: tuple[int | None, ...] | None
     for layer, path in model._capture_table.attending.items():
         if (layers is None or layer in layers) and (why := obstacles.get((path, slot)) or obstacles.get(("", slot))):
             raise ValueError(f"{type(model).__name__} cannot do this with its {slot} at layer {layer}, because {why}.")
+
+
+@at_trace_time_on_model
+def recurrent_layers(model: Model, layers: Layers) -> tuple[tuple[int, ...], int]:
+    """The chosen ones of those whose cache holds a recurrent state, and the number of layers."""
+    if not any(is_recurrent := model._capture_anatomy().is_recurrent):
+        raise ValueError(f"{type(model).__name__} has no {RECURRENT}, because no layer of its cache holds one.")
+    found = {layer: None for layer, has_state in enumerate(is_recurrent) if has_state}
+    return tuple(_picked(RECURRENT, found, layers, len(is_recurrent))), len(is_recurrent)
 
 
 def no_interface(model: Model, name: str) -> ValueError:
@@ -93,6 +102,8 @@ def _points_to_edit(model: Model, name: str, layers: Layers) -> tuple[tuple[Any,
         points = [Point(path, name, layer, "decoder", named.heads, name=name) for layer, path in chosen.items()]
     elif name == "hidden_states":
         points = _hidden_states(model, layers)
+    elif name == RECURRENT:
+        raise ValueError(f"{name} is read after a pass, too late to edit. Edit attn_in, which the state is made from.")
     elif name == "router_logits":
         raise ValueError(f"{type(model).__name__} has no router_logits. model.capture_points() lists what it has.")
     else:

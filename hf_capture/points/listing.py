@@ -7,7 +7,7 @@ from ..trace.trace import in_words
 from .finding import is_path, located
 from .model import Model
 from .paths import modules_by_path, named_points, pattern_of, patterns_and_paths
-from .point import BLOCK_POINTS
+from .point import BLOCK_POINTS, RECURRENT
 
 
 class PointList(list[str]):
@@ -39,6 +39,8 @@ def capture_points(model: Model) -> PointList:
             rows[name] = f"layers {in_words(layers)}"
         else:
             lacking[name] = f"none, because {next(iter(found.values()))}"
+    if layers := [layer for layer, has_state in enumerate(model._capture_anatomy().is_recurrent) if has_state]:
+        rows[RECURRENT] = f"layers {in_words(layers)}"
     points = PointList(dict.fromkeys([*rows, *patterns_and_paths(model)]))
     kinds = defaultdict(list)
     for path, module in modules_by_path(model).items():

@@ -20,6 +20,8 @@ SCORES, WEIGHTS = "attn_scores", "attentions"
 HEAD_POINTS = (*STATE_POINTS, SCORES, WEIGHTS)
 # The points of a block that a trial pass finds, in the order in which they are computed.
 BLOCK_POINTS = ("resid_pre", "attn_in", "attn_out", "resid_mid", "mlp_in", "mlp_act", "mlp_out", "resid_post")
+# What a recurrent layer carries from one token to the next. It is read from the cache, after the pass.
+RECURRENT = "recurrent_state"
 # The point of attention modules whose weights go up to the output by hand. Its channel only says that they are wanted.
 PASSED_BY_HAND = "attentions passed by hand"
 
@@ -106,3 +108,5 @@ class Site:
     weight_points: tuple[str, ...] = ()
     eager_attention: Callable[..., Any] | None = None
     eager_keywords: tuple[str, ...] = ()
+    # Under tensor parallelism: the `Split` of each slot that this process holds a slice of.
+    splits: dict[str, Any] | None = None

@@ -14,6 +14,7 @@ from .model import Model
 from .paths import layer_in, modules_by_path
 from .point import INPUT, OUTPUT, PASSED_BY_HAND, STANDARD_POINTS, Layout, Named, Point, Site
 from .registry import Match, declared_points, extra_points, match_modules
+from .splits import mark_splits
 from .stacks import find_stacks, named_in, part_of, text_sizes
 
 # The arguments whose effect on the weights `attention.py` reproduces.
@@ -92,6 +93,8 @@ def build_table(
         table.tapped[point] = dict(zip(_layout(point, matches).numbers, sources, strict=True))
     table.offering = tuple(paths[one] for one, site in sites.items() if site.offers and not site.is_offered)
     _add_points(table, model, sites, has_towers=len(with_layers) > len(stacks) > 0)
+    keys = table.named.get("keys")
+    mark_splits(model, sites, table.sizes.heads, None if keys is None else keys.heads)
     return table, sites
 
 

@@ -94,14 +94,13 @@ def count_of(indices: Indices) -> int:
 
 
 def _check(edit: Edit, point: Point, generating: bool) -> None:
-    if generating and not point.side:
-        raise ValueError(f"{edit.path} is not part of the decoder or the encoder. Edit it in a forward pass.")
+    is_decoded = generating and point.side == "decoder"
     for tokens in (edit.tokens,) if edit.keys is None else (edit.tokens, edit.keys):
         if not generating and tokens == "generated":
             raise ValueError(f"{edit} selects nothing in a forward pass. Use 'all', 'last' or a slice.")
-        if point.side == "encoder" and tokens == "generated":
-            raise ValueError(f"{edit} selects nothing, because the encoder reads no generated token.")
-        if generating and point.side != "encoder" and counts_from_end(tokens):
+        if point.side != "decoder" and tokens == "generated":
+            raise ValueError(f"{edit} selects nothing, because {point.module} reads no generated token.")
+        if is_decoded and counts_from_end(tokens):
             raise ValueError(
                 f"{edit} counts from the end of the text, which generate does not know in time. "
                 "Use 'last_prompt', 'generated' or positions from 0."

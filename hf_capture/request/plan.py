@@ -5,10 +5,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ..compat.compiler import inlined_only
-from ..points.finding import block_points, is_path, no_interface, require_exact
+from ..compat.sharding import tensor_parallel_size
+from ..points.finding import block_points, is_path, no_interface, recurrent_layers, require_exact
 from ..points.model import Model
 from ..points.paths import pick, points_matching
-from ..points.point import BLOCK_POINTS, HEAD_POINTS, SCORES, STANDARD_POINTS, Named, Point
+from ..points.point import BLOCK_POINTS, HEAD_POINTS, RECURRENT, SCORES, STANDARD_POINTS, Named, Point
 from ..trace.source import Series, Side
 from ..trace.trace import MEMBERS
 from .keywords import Asked, Request
@@ -70,15 +71,18 @@ def resolve(model: Model, request: Request, *, generating: bool, differentiable:
             plan += _declared(fields, name, asked, in_output=name in request.outputs, generating=generating)
             if name == SCORES:
                 require_exact(model, SCORES, None)
+        elif name == RECURRENT and not is_path(model, name):
+            plan.append(_of_recurrent_layers(model, select, generating))
         elif name in HEAD_POINTS and not is_module:
             raise no_interface(model, name)
         elif name in BLOCK_POINTS and not is_module:
             plan.append(_of_blocks(model, name, select))
         else:
             plan += [_of_module(point, select) for point in points_matching(model, name, select.layers)]
-    for capture in plan if generating else ():
-        if capture.series.side is None:
-            raise ValueError(f"{capture.key} is not part of the decoder or the encoder. Capture it in a forward pass.")
+    for capture in plan if tensor_parallel_size(model) > 1 else ():
+        named = model._capture_table.named.get(capture.key)
+        if capture.point == RECURRENT or (capture.point == "attentions" and not (named and named.layout.numbers)):
+            raise ValueError(f"Each process holds its own part of {capture.point}. Load {type(model).__name__} in one.")
     return _without_repeats(plan)
 
 
@@ -147,6 +151,16 @@ def _of_blocks(model: Model, name: str, select: Select) -> Capture:
     series = series_for(name, points[0].side, select, tuple(point.layer or 0 for point in points), False)
     width = model._capture_table.sizes.width
     return Capture(series.changed(depth=depth), name, select, "channel", None, None, width, places=tuple(points))
+
+
+def _of_recurrent_layers(model: Model, select: Select, generating: bool) -> Capture:
+    """A pass leaves only the state after its last token, so that is all there is."""
+    layers, depth = recurrent_layers(model, select.layers)
+    if select.tokens == "all":
+        tokens: Any = ("last_prompt", "generated") if generating else slice(-1, None)
+        select = Select(tokens=tokens, reduce=select.reduce, dtype=select.dtype, device=select.device)
+    series = series_for(RECURRENT, "decoder", select, layers, False)
+    return Capture(series.changed(depth=depth), RECURRENT, select, "channel")
 
 
 def _without_repeats(plan: list[Capture]) -> Plan:

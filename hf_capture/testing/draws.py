@@ -14,6 +14,7 @@ MODES = (
     *("sampling", "beams", "lookup", "chunks", "no cache", "embeddings", "early end"),
     *("given cache", "static cache", "continued"),
 )
+INPUT = ":input"
 REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"first": lambda x: x[..., 0], "sum": lambda x: (x * x).sum(-1)}
 
 
@@ -35,6 +36,8 @@ class Draw:
     edit: str | None = None
     edit_path: str = ""
     edit_tokens: Any = "all"
+    # Whether a block's input and output are asked for as resid_pre and resid_post.
+    by_name: bool = False
     hook: str | None = None
     # Made to the model before the call, or from a logits processor.
     change: str | None = None
@@ -54,13 +57,21 @@ def draw(seed: int, blocks: list[str], parts: list[str], heads: int) -> Draw:
     def place() -> str:
         return pick.choice(blocks) + (sometimes(0.4, parts) or "")
 
+    # The first release lacks these.
+    has_points = hasattr(hf_capture, "Apply")
+
+    def side() -> str:
+        return sometimes(0.3 * has_points, [INPUT]) or ""
+
     call = pick.choice(["generate"] * 4 + ["forward", "stream"])
     # Sizes that collide: as many tokens as heads, or as rows.
     batch = pick.choice([1, 1, 2, heads])
     width = pick.choice([1, 3, heads, heads, batch, 8, 9, 11])
     lengths = (width, *(pick.choice([width, pick.randint(1, width)]) for _ in range(batch - 1)))
     words = ["prompt", "last_prompt", slice(1, None, 2), slice(0, width + 1), *["generated"] * (call != "forward")]
-    point = pick.choice(["attentions", "hidden_states", place()])
+    own = tuple(tuple(pick.sample(range(width), pick.randint(1, min(2, width)))) for _ in range(batch))
+    words += [tuple({width - 1, 0}), ("last_prompt", 0), own] * has_points
+    point = pick.choice(["attentions", "hidden_states", place() + side()])
     return Draw(
         seed,
         call,
@@ -73,9 +84,10 @@ def draw(seed: int, blocks: list[str], parts: list[str], heads: int) -> Draw:
         sometimes(0.5 * (point == "attentions"), [(0,), (heads - 1, 0)]),
         sometimes(0.6, [*words, "last", slice(-2, None), slice(None, -1)]) or "all",
         sometimes(0.25, list(REDUCTIONS)),
-        sometimes(0.5, ["Steer", "Ablate", "Patch", *["Apply"] * hasattr(hf_capture, "Apply")]),
-        place(),
+        sometimes(0.5, ["Steer", "Ablate", "Patch", *["Apply", "direction", "features"] * has_points]),
+        place() + side(),
         sometimes(0.6, words) or "all",
+        pick.random() < 0.5 * has_points,
         sometimes(0.15, [place()]),
         sometimes(0.2, ["weights", "weights later", "hook later"]),
     )

@@ -7,11 +7,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .draws import INPUT
+
+
+def tokens_of_row(tokens: Any, row: int, rows: int) -> Any:
+    """Beams repeat each prompt's own."""
+    return tokens[row * len(tokens) // rows] if isinstance(tokens, tuple) and isinstance(tokens[0], tuple) else tokens
+
 
 def positions_of(tokens: Any, mask: list[bool], prompt_length: int, call: str) -> list[int]:
     """Written out from the manual, and not shared with the code that it checks."""
     every, real = range(len(mask)), [at for at, is_real in enumerate(mask) if is_real]
     last_prompt = [at for at in real if at < prompt_length][-1:]
+    if isinstance(tokens, int):
+        return [tokens]
+    if isinstance(tokens, tuple):
+        return sorted({at for one in tokens for at in positions_of(one, mask, prompt_length, call)})
     if isinstance(tokens, slice):
         return list(every[tokens])
     if tokens == "last":
@@ -58,9 +69,9 @@ class Oracle:
             hooks.enter_context(model.register_forward_pre_hook(self._begin, with_kwargs=True))
             hooks.enter_context(model.register_forward_hook(self._end))
             if "." in self._point:
-                hooks.enter_context(model.get_submodule(self._point).register_forward_hook(self._keep))
+                hooks.enter_context(self._hooked(self._point, self._keep))
             if self.edit is not None:
-                hooks.enter_context(model.get_submodule(self.edit[0]).register_forward_hook(self._change, prepend=True))
+                hooks.enter_context(self._hooked(self.edit[0], self._change, prepend=True))
             yield
 
     def has_read(self, position: int) -> bool:
@@ -118,11 +129,25 @@ class Oracle:
             layers = output["decoder_" * self.has_encoder + self._point]
             self._passes[-1][2].update({layer: value.cpu().clone() for layer, value in enumerate(layers)})
 
-    def _keep(self, module: Any, args: Any, output: Any) -> None:
+    def _hooked(self, path: str, visit: Callable[[Any], Any], *, prepend: bool = False) -> Any:
+        """`visit` gets the module's output or its first input, and may return another."""
+        module = self._model.get_submodule(path.removesuffix(INPUT))
+        if not path.endswith(INPUT):
+            return module.register_forward_hook(lambda *given: visit(given[2]), prepend=prepend)
+
+        def before(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            changed = visit(args[0] if args else kwargs["hidden_states"])
+            if changed is None:
+                return None
+            return ((changed, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": changed})
+
+        return module.register_forward_pre_hook(before, with_kwargs=True, prepend=prepend)
+
+    def _keep(self, output: Any) -> None:
         if not self._is_paused:
             self._passes[-1][2][None] = _first(output).cpu().clone()
 
-    def _change(self, module: Any, args: Any, output: Any) -> Any:
+    def _change(self, output: Any) -> Any:
         if self._is_paused:
             return None
         assert self.edit is not None
@@ -130,7 +155,9 @@ class Oracle:
         is_selected = torch.zeros(shape, dtype=torch.bool, device=value.device)
         for row in range(shape[0]):
             mask = [True] * self.prompt_length if self._mask is None else self._mask[row, self._virtual :].tolist()
-            chosen = positions_of(tokens, mask + [True] * 99, self.prompt_length, "generate")
+            chosen = positions_of(
+                tokens_of_row(tokens, row, shape[0]), mask + [True] * 99, self.prompt_length, "generate"
+            )
             for index in range(shape[1]):
                 is_selected[row, index] = tokens == "all" or start + index - self._virtual in chosen
         changed = torch.where(is_selected.reshape(*value.shape[:-1], 1), change(value), value)
@@ -142,7 +169,7 @@ class Oracle:
     def _sample_of(self, path: str) -> Tensor:
         """For 3 rows of 13 tokens."""
         seen, ids = [], torch.full((3, 13), 5, device=self._model.device)
-        with self._model.get_submodule(path).register_forward_hook(lambda *given: seen.append(_first(given[2]))):
+        with self._hooked(path, lambda value: seen.append(_first(value))):
             self._model(input_ids=ids, **{"decoder_input_ids": ids} if self.has_encoder else {})
         return seen[0]
 

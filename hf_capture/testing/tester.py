@@ -16,8 +16,8 @@ from torch import Tensor
 
 import hf_capture
 
-from .draws import REDUCTIONS, Draw
-from .oracle import Oracle, positions_of
+from .draws import INPUT, REDUCTIONS, Draw
+from .oracle import Oracle, positions_of, tokens_of_row
 
 PACKAGE = Path(hf_capture.__file__).parent
 
@@ -57,11 +57,11 @@ class Tester:
                 expected = self._run(1, case, inputs, extra)
         except Exception as error:
             raise Refused(f"stock fails with {type(error).__name__}") from error
-        select = hf_capture.Select(
-            layers=case.layers, heads=case.heads, tokens=case.tokens, reduce=REDUCTIONS.get(case.reduce or "")
-        )
+        name, layers = self._named(case.point, case)
+        reduce = REDUCTIONS.get(case.reduce or "")
+        select = hf_capture.Select(layers=layers or case.layers, heads=case.heads, tokens=case.tokens, reduce=reduce)
         asked = True if select == hf_capture.Select() else select
-        extra |= {"capture": {case.point: asked}, "edits": edits}
+        extra |= {"capture": {name: asked}, "edits": edits}
         try:
             actual = self._run(0, case, inputs, extra)
             self._compare(case, actual, expected, oracle, inputs["attention_mask"], extra.get("eos_token_id"))
@@ -71,6 +71,11 @@ class Tester:
             if is_ours and (origin.line or "").startswith("raise"):
                 raise Refused(f"{origin.name}: {error}") from error
             raise
+
+    def _named(self, path: str, case: Draw) -> tuple[str, tuple[int] | None]:
+        if not case.by_name or path.removesuffix(INPUT) not in self.blocks:
+            return path, None
+        return "resid_pre" if path.endswith(INPUT) else "resid_post", (self.blocks.index(path.removesuffix(INPUT)),)
 
     def _inputs(self, case: Draw) -> dict[str, Tensor]:
         config, width = self._bases[1].config, max(case.lengths)
@@ -86,15 +91,19 @@ class Tester:
     def _edit(self, case: Draw, oracle: Oracle) -> Any:
         vector = torch.randn(oracle.width_of(case.edit_path), generator=torch.Generator().manual_seed(1))
         vector, kind = vector.to(self._bases[1].device), str(case.edit)
-        kinds: dict[str, tuple[list[Any], Any]] = {
-            "Steer": ([vector], lambda value: value + vector),
-            "Ablate": ([], torch.zeros_like),
-            "Patch": ([vector], lambda value: vector.expand_as(value)),
-            "Apply": ([torch.tanh], torch.tanh),
+        unit, first = vector / vector.norm(), torch.zeros(1, dtype=torch.long, device=vector.device)
+        kinds: dict[str, tuple[str, dict[str, Any], Any]] = {
+            "Steer": ("Steer", {"vector": vector}, lambda value: value + vector),
+            "Ablate": ("Ablate", {}, torch.zeros_like),
+            "Patch": ("Patch", {"values": vector}, lambda value: vector.expand_as(value)),
+            "Apply": ("Apply", {"fn": torch.tanh}, torch.tanh),
+            "direction": ("Ablate", {"direction": vector}, lambda value: value - (value @ unit)[..., None] * unit),
+            "features": ("Ablate", {"features": 0}, lambda value: value.index_fill(-1, first, 0)),
         }
-        arguments, change = kinds[kind]
+        (name, arguments, change), (path, layers) = kinds[kind], self._named(case.edit_path, case)
         oracle.edit = case.edit_path, case.edit_tokens, change
-        return getattr(hf_capture, kind)(case.edit_path, *arguments, tokens=case.edit_tokens)
+        arguments |= {"layers": layers} if layers else {}
+        return getattr(hf_capture, name)(path, **arguments, tokens=case.edit_tokens)
 
     def _extra_options(self, case: Draw, inputs: dict[str, Tensor]) -> dict[str, Any]:
         if case.mode == "early end":
@@ -206,23 +215,21 @@ class Tester:
         if not isinstance(actual, list):
             assert torch.equal(traces[0].mask.cpu(), whole), "the trace's mask differs"
         for layer, value in oracle.values(case.layers, expected.get("beam_indices"), whole.shape[1]).items():
-            wanted = [
-                [
-                    at
-                    for at in positions_of(case.tokens, row, oracle.prompt_length, case.call)
-                    if oracle.has_read(at) and row[at]
-                ]
-                for row in whole.tolist()
-            ]
+            wanted = []
+            for number, row in enumerate(whole.tolist()):
+                tokens = tokens_of_row(case.tokens, number, len(whole))
+                chosen = positions_of(tokens, row, oracle.prompt_length, case.call)
+                wanted.append([at for at in chosen if oracle.has_read(at) and row[at]])
             self._compare_layer(case, traces, layer, value, wanted, whole)
 
     def _compare_layer(
         self, case: Draw, traces: list[Any], layer: int | None, value: Any, wanted: list[list[int]], mask: Tensor
     ) -> None:
-        member, key = ("captured", case.point) if layer is None else (case.point, layer)
+        name, layers = self._named(case.point, case)
+        member, key = ("captured", name) if layer is None else (case.point, layer)
         is_attention, found = member == "attentions", [dict[int, Tensor]() for _ in wanted]
         for trace in (trace for trace in traces if key in getattr(trace, member)):
-            held = getattr(trace, member)[key].cpu()
+            held = (getattr(trace, member)[key] if layers is None else trace.captured[key][layers[0]]).cpu()
             if isinstance(value, list):
                 assert case.call == "forward" and case.tokens == "all", "it was taken to follow the tokens"
                 expected = REDUCTIONS.get(case.reduce or "", lambda x: x)(value[0])
@@ -232,7 +239,7 @@ class Tester:
             for row, positions in enumerate(trace.positions(member, key).tolist()):
                 for index, at in enumerate(positions):
                     one = held[row, :, index] if is_attention else held[row, index]
-                    if mask[row, at]:
+                    if at >= 0 and mask[row, at]:
                         found[row][at] = one
                     else:
                         assert not one.any(), f"padding at {row, at} is not zero"

@@ -102,6 +102,8 @@ def test_device_map_with_offload(tmp_path):
         pair.check_generate(prompt(9, 4), compiled=False)
         trace = pair.generate(prompt(7), capture={"model.layers.*.mlp.up_proj": True}).trace
     assert [tensor.shape for tensor in trace.captured.values()] == [(1, 11, 48)] * 3
+    # The block that stays in memory is compiled, once for each of the two requests.
+    assert pair.graphs == 2
 
 
 def test_text_iterator_streamer(llama):

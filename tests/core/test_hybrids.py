@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
-from hf_capture import Apply, CaptureModel, FallbackWarning, Steer
+from hf_capture import Apply, CaptureModel, FallbackWarning, Select, Steer
 from hf_capture.compat.caches import CACHE
 from hf_capture.testing.comparing import assert_same_outputs
 from tests.helpers.harvests import assert_close, some_texts, tiny_harvest
@@ -135,3 +135,21 @@ def test_a_trial_leaves_no_mark(habit):
     pair = Pair(CaptureModel.wrap(ours), stock)
     pair.check_generate(prompt(9, 4), **STEPS, do_sample=True)
     assert ways(pair, 4) == ["own" if habit else "replayed"] * 4
+
+
+@torch.no_grad()
+def test_the_recurrent_state_is_a_point(hybrid):
+    inputs = prompt(6, 6)
+    out = hybrid.generate(inputs, **STEPS, capture="recurrent_state")
+    assert ways(hybrid, 1) == ["replayed"]
+    held = out.trace.captured["recurrent_state"]
+    for step, length in enumerate(range(6, 13)):
+        layers = hybrid.stock(out.sequences[:, :length], use_cache=True)[CACHE].layers
+        states = {at: one.recurrent_states[0] for at, one in enumerate(layers) if hasattr(one, "recurrent_states")}
+        assert_close({layer: steps[:, step] for layer, steps in held.items()}, states)
+    row = hybrid.ours(out.sequences[:, :-1], capture={"recurrent_state": [0]}).trace.row(1)
+    assert_close(row.captured["recurrent_state"][0][0], states[0][1])
+    with pytest.raises(ValueError, match="only for the last token"):
+        hybrid.generate(inputs, capture={"recurrent_state": Select(tokens="prompt")})
+    with pytest.raises(ValueError, match="no layer of its cache"):
+        CaptureModel.wrap(tiny_model())(**inputs, capture="recurrent_state")

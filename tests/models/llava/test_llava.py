@@ -1,6 +1,7 @@
+import pytest
 import torch
 
-from hf_capture import Select
+from hf_capture import Apply, Select
 from tests.helpers.reference import Pair
 from tests.helpers.tiny import prompt
 from tests.models.suite import CLOSE, Decoder
@@ -39,3 +40,30 @@ class TestLlava(Decoder):
         torch.testing.assert_close(
             out.trace.captured[path].flatten(), torch.cat([*expected.image_hidden_states]).flatten(), **CLOSE
         )
+
+    @pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+    def test_the_tower_the_connector_and_the_image_tokens_while_generating(self, options):
+        pair, inputs, seen = self.pair, self.inputs(5, 3), []
+        tower, connector = "model.vision_tower.encoder.layers.0", "model.multi_modal_projector"
+        is_image, before = inputs["input_ids"] == IMAGE, pair.compiled_steps
+        asking = {"capture": {connector: True, "resid_pre": Select(layers=0, tokens=is_image)}}
+        asking |= {"edits": [Apply(tower, torch.tanh)], "output_logits": True, **options}
+        out = pair.generate(inputs, **asking)
+        with (
+            pair.stock.get_submodule(tower).register_forward_hook(lambda *given: given[2].tanh()),
+            pair.stock.get_submodule(connector).register_forward_hook(lambda *given: seen.append(given[2])),
+        ):
+            expected = pair.reference(inputs, output_logits=True, **options)
+        assert pair.compiled_steps - before == 4
+        torch.testing.assert_close(out.logits, expected.logits, **CLOSE)
+        torch.testing.assert_close([out.trace.captured[connector]], seen, **CLOSE)
+        torch.testing.assert_close(out.trace.captured["resid_pre"][0], seen[0][:: len(seen[0]) // 2], **CLOSE)
+        if not options:
+            first, second = pair.ours.stream(**inputs, max_new_tokens=2, capture=connector, edits=asking["edits"])
+            torch.testing.assert_close(first.captured[connector], seen[0], **CLOSE)
+            assert not second.captured
+
+    def test_a_tower_that_does_not_run_is_an_error(self):
+        for asking in ({"capture": "model.multi_modal_projector"}, {"edits": [Apply("model.vision_tower", abs)]}):
+            with pytest.raises(ValueError, match=r"gave 0 values|did not run"):
+                self.pair.generate(prompt(4, seed=1), **asking)

@@ -1,0 +1,70 @@
+"""Compare every point with TransformerLens's on real checkpoints, without its processing of weights."""
+
+import argparse
+import sys
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from hf_capture import CaptureModel
+
+TEXT = "When Mary and John went to the store, John gave a drink to"
+# Our points, and TransformerLens's hooks in a block. Its hook_attn_in and hook_mlp_in come before the norm.
+HOOKS = {
+    "resid_pre": "hook_resid_pre",
+    "attn_in": "ln1.hook_out",
+    "queries": "attn.hook_q",
+    "keys": "attn.hook_k",
+    "values": "attn.hook_v",
+    "attn_scores": "attn.hook_attn_scores",
+    "attentions": "attn.hook_pattern",
+    "head_outputs": "attn.hook_z",
+    "attn_out": "hook_attn_out",
+    "resid_mid": "hook_resid_mid",
+    "mlp_in": "ln2.hook_out",
+    "mlp_act": "mlp.hook_post",
+    "mlp_out": "hook_mlp_out",
+    "resid_post": "hook_resid_post",
+}
+AFTER_ROPE = {"queries": "attn.hook_rot_q", "keys": "attn.hook_rot_k"}
+TOLERANCE = 1e-3
+
+
+@torch.no_grad()
+def errors_of(name: str) -> dict[str, float]:
+    """Of each point that the model has: the largest error in any layer, as a share of the tensor's norm."""
+    from transformer_lens.model_bridge import TransformerBridge
+
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
+    ids, model = (
+        tokenizer(TEXT, return_tensors="pt")["input_ids"],
+        CaptureModel.from_pretrained(name, dtype=torch.float32),
+    )
+    bridge = TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.float32)
+    bridge.enable_compatibility_mode(no_processing=True)
+    logits, cache = bridge.run_with_cache(ids)
+    points = [point for point in HOOKS if point in model.capture_points()]
+    trace, errors = model(ids, capture=points).trace, {}
+    for point in points:
+        has_rope = f"blocks.0.{AFTER_ROPE.get(point)}" in cache
+        for layer, ours in (trace.attentions if point == "attentions" else trace.captured[point]).items():
+            theirs = cache[f"blocks.{layer}.{(AFTER_ROPE if has_rope else HOOKS)[point]}"]
+            # A hidden key's score is the lowest number here, and may be -inf there.
+            ours, theirs = (one.tril() if point == "attn_scores" else one for one in (ours, theirs))
+            errors[point] = max(errors.get(point, 0.0), float((ours - theirs).norm() / theirs.norm()))
+    unembedded = model.unembed(trace.captured["resid_post"][-1])
+    return errors | {"unembed": float((unembedded - logits).norm() / logits.norm())}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["openai-community/gpt2", "EleutherAI/pythia-70m"])
+    found = {name: errors_of(name) for name in parser.parse_args().models}
+    for name, errors in found.items():
+        print(name, *(f"  {point:<13} {error:.1e}" for point, error in errors.items()), sep="\n")
+    sys.exit(not all(error <= TOLERANCE for errors in found.values() for error in errors.values()))
+
+
+if __name__ == "__main__":
+    main()
