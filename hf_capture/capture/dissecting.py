@@ -80,6 +80,8 @@ class _Dissecting(Trial):
         is_compiled = any(
             modules.is_compiled_wrapper(one) or modules.is_compiled_in_place(one) for one in model.modules()
         )
+        # Transformers compiles flex attention, and the making of its mask.
+        is_compiled |= modules.attention_implementation(model.config) == "flex_attention"
         with torch.compiler.set_stance("force_eager") if is_compiled else nullcontext():
             outputs = self.run(inputs)
         if outputs is None:

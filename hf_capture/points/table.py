@@ -88,7 +88,7 @@ def build_table(
     table.extra_points = tuple(point for point in dict.fromkeys(extras) if point not in STANDARD_POINTS)
     for point in extras:
         table.named[point] = Named(point, "decoder", _layout(point, matches), is_registered=True)
-    for point in (*extras, "router_logits"):
+    for point in (*table.extra_points, "router_logits"):
         sources = [(paths[one.module], tap.element) for one in matches for tap in one.taps if tap.point == point]
         table.tapped[point] = dict(zip(_layout(point, matches).numbers, sources, strict=True))
     table.offering = tuple(paths[one] for one, site in sites.items() if site.offers and not site.is_offered)

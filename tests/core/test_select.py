@@ -188,7 +188,7 @@ def test_a_bad_request_raises_before_any_work(asking, error, message):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"layers": True}, {"layers": []}, {"heads": [1, 1]}, {"heads": 0.5}, {"tokens": "first"}, {"tokens": 3},
+    [{"layers": True}, {"layers": []}, {"heads": [1, 1]}, {"heads": 0.5}, {"tokens": "first"}, {"tokens": 0.5},
      {"tokens": slice(None, None, -1)}, {"reduce": "mean"}, {"dtype": "half"}, {"device": "disk"}],
     ids=str,
 )  # fmt: skip

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from hf_capture import Ablate, Apply, CaptureModel, FallbackWarning, Patch, Select, Steer, harvest
+from hf_capture.compat.caches import CACHE
 from hf_capture.testing.comparing import assert_same_outputs
 from tests.helpers.points import BLOCK_POINTS, HEAD_POINTS, HookedPair, assert_points_equal, forward_inputs
 from tests.helpers.processes import run
@@ -37,8 +38,12 @@ def change(point, layer, value):
 
 
 def check_captures_and_edits(pair, reference):
-    pair.check_forward(INPUTS)
-    pair.check_generate(INPUTS, num_beams=2)
+    pair.check_forward(INPUTS, use_cache=False)
+    # The cache is each process's own, as in stock.
+    out, expected = (call(INPUTS, num_beams=2) for call in (pair.generate, pair.reference))
+    assert_same_outputs(
+        *({key: one[key] for key in one if key != CACHE} for one in (out, expected)), INPUTS["attention_mask"]
+    )
     edits = [
         Ablate("head_outputs", heads=2),
         Patch("mlp_act", 2, features=[3, 40], layers=1),
@@ -65,9 +70,8 @@ def check_selections(pair):
         expected = pair.stock(**inputs, output_attentions=True)
     torch.testing.assert_close(step.attentions[1], expected.attentions[1][:, [3, 0]], **CLOSE)
     torch.testing.assert_close(step.captured[path], seen[0], **CLOSE)
-    pair.ours.config.output_hidden_states = True
-    assert_same_outputs(pair.ours(**inputs), pair.stock(**inputs, output_hidden_states=True), None)
-    pair.ours.config.output_hidden_states = False
+    inner = pair.ours.model(**inputs, output_attentions=True)
+    torch.testing.assert_close(inner.attentions, expected.attentions, **CLOSE)
     with pytest.raises(ValueError, match="cannot be put together"):
         pair.ours(**inputs, capture="model.layers.1.mlp.act_fn")
     with pytest.raises(ValueError, match="split between processes"):

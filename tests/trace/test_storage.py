@@ -85,7 +85,7 @@ def test_a_truncated_file(tmp_path, size):
     ("changes", "message"),
     [
         ({"format": "pt"}, "not a trace"),
-        ({"format_version": "2"}, "version 2, and this hf_capture reads up to 1. Upgrade"),
+        ({"format_version": "3"}, "version 3, and this hf_capture reads up to 2. Upgrade"),
         ({"entries": "{"}, "damaged"),
         ({"entries": json.dumps({"gone": {}})}, "damaged"),
     ],

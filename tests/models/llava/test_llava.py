@@ -1,5 +1,6 @@
 import pytest
 import torch
+from parameterized import parameterized
 
 from hf_capture import Apply, Select
 from tests.helpers.reference import Pair
@@ -41,7 +42,7 @@ class TestLlava(Decoder):
             out.trace.captured[path].flatten(), torch.cat([*expected.image_hidden_states]).flatten(), **CLOSE
         )
 
-    @pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+    @parameterized.expand([({},), ({"num_beams": 2},)])
     def test_the_tower_the_connector_and_the_image_tokens_while_generating(self, options):
         pair, inputs, seen = self.pair, self.inputs(5, 3), []
         tower, connector = "model.vision_tower.encoder.layers.0", "model.multi_modal_projector"
