@@ -15,7 +15,8 @@ _SIZES = {
     WIDTH: "hidden_size d_model n_embd emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim lru_width "
     "attention_hidden_size input_embedding_size output_embedding_size cross_attention_hidden_size "
     "hidden_dim hidden_size_global audio_hidden_size encoder_hidden_size mamba_d_ssm projection_dim "
-    "adapter_in_dim adapter_out_dim",
+    "adapter_in_dim adapter_out_dim adapter_input_size adapter_output_size "
+    "out_hidden_size text_hidden_size codebook_dim",
     48: "intermediate_size ffn_dim n_inner d_ff d_inner dff dim_ff ffn_hidden_size encoder_ffn_dim decoder_ffn_dim "
     "intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size feed_forward_size",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
@@ -47,16 +48,19 @@ _MIXED = ["linear_attention", "full_attention"]
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 4}
 _NEEDS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
-    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "blt": {"encoder_hash_byte_group_vocab": 64, "num_hidden_layers": 2},
+    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1, "<|extra_200|>": VOCABULARY - 2}},
     "falcon_h1": {"mamba_d_head": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": _MIXED},
     "hunyuan_v1_dense": {"head_dim": HEAD_WIDTH},
+    "hunyuan_vl_text": {"head_dim": HEAD_WIDTH},
     "hunyuan_v1_moe": {"head_dim": HEAD_WIDTH},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
@@ -69,6 +73,7 @@ _NEEDS: dict[str, dict[str, Any]] = {
     "reformer": {"is_decoder": True, "attn_layers": ["local"] * 2, "axial_pos_embds": False},
     "t5": {"decoder_start_token_id": 1},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 1, "depths": [1] * 7},
+    "udop": {"decoder_start_token_id": 1},
     "xlstm": {"num_blocks": 2, "hidden_size": 128, "embedding_dim": 128},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
@@ -151,4 +156,8 @@ def _shrunk(default: Any) -> dict[str, Any]:
             settings[name] = _SIZE_OF[name]
         elif name.endswith(("_token_id", "_token_index")) and value >= VOCABULARY:
             settings[name] = VOCABULARY - 1
+    if "mrope_section" in (getattr(default, "ignore_keys_at_rope_validation", None) or ()):
+        # Time, height and width share a head's rotated pairs.
+        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
+        settings |= {"rope_parameters": rope} if "rope_type" in (default.rope_parameters or rope) else {}
     return settings
