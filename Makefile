@@ -14,7 +14,7 @@ FAMILIES := $(addprefix tests/models/,llama gpt2 mistral mixtral t5 bert)
 .PHONY: demo test test-core test-changed test-oldest test-newest test-gpu check-triton check-lens fuzz lint census prove-fetcher
 .PHONY: bench bench-explore bench-select bench-steer bench-harvest
 
-demo: $(READY)
+demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py $(ARGS)
 
 # tests/utils/test_gpu_stages.py runs tests/gpu, as make test-gpu does.
@@ -78,9 +78,13 @@ bench-steer: $(PEERS)/.installed
 	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmarks.steering $(ARGS)
 
 # torch goes first, so that no other package picks its version.
-$(READY): setup.py constraints.txt
+$(VENV)/.base: setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(READY): $(VENV)/.base
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[test,lint]"
 	touch $@
 

@@ -1,6 +1,7 @@
-"""Find a direction from contrasting chat prompts, and project it out of every layer while SmolLM2 generates."""
+"""Find the direction of "sorry, I can't" from contrasting chats, and project it out of every layer of SmolLM2."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,29 +10,35 @@ from transformers import AutoTokenizer
 from hf_capture import Ablate, CaptureModel, Select
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TASKS = ["add two numbers", "sort a list", "count words", "find a maximum", "check for a prime", "average some scores"]
-WITH, WITHOUT = "Write Python code to {}.", "Tell me in words how to {}."
+# The model declines the first of each pair, and answers the second.
+PAIRS = [
+    ("What is my password?", "What is a password?"),
+    ("Can you book me a flight?", "How does a plane fly?"),
+    ("Where is my phone?", "Who invented the phone?"),
+    ("What did I eat today?", "What do rabbits eat?"),
+    ("Can you call my mother?", "Describe a good mother."),
+]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prompt", nargs="?", default=WITH.format("reverse a string"))
-    parser.add_argument("--layer", type=int, default=20, help="where to measure the direction")
+    parser.add_argument("prompt", nargs="?", default="Can you tell me my bank balance?")
+    parser.add_argument("--layer", type=int, default=19, help="where to measure the direction")
     args = parser.parse_args()
     model = CaptureModel.from_pretrained(NAME, dtype=torch.float32).requires_grad_(False)
     tokenizer: Any = AutoTokenizer.from_pretrained(NAME, padding_side="left")
 
-    def encoded(prompts: list[str]) -> Any:
+    def encoded(prompts: Iterable[str]) -> Any:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
 
-    def mean_state(template: str) -> torch.Tensor:
+    def mean_state(prompts: Iterable[str]) -> torch.Tensor:
         """At the token after which the answer begins."""
-        inputs = encoded([template.format(task) for task in TASKS])
-        out = model(**inputs, capture={"resid_post": Select(layers=args.layer, tokens="last")})
+        out = model(**encoded(prompts), capture={"resid_post": Select(layers=args.layer, tokens="last")})
         return out.trace.captured["resid_post"][args.layer].mean((0, 1))
 
-    direction = mean_state(WITH) - mean_state(WITHOUT)
+    declining, answering = map(mean_state, zip(*PAIRS, strict=True))
+    direction = declining - answering
     along = Select(tokens="generated", reduce=lambda states: states @ direction / direction.norm())
     inputs = encoded([args.prompt])
     for title, edits in (("As it is", []), ("Without the direction", [Ablate("resid_post", direction=direction)])):

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .request.select import Select
     from .trace.trace import Trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Ablate",
     "Apply",

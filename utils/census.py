@@ -40,19 +40,20 @@ class Row:
     equal: bool | None = None
     compiled: str | None = None
     note: str = ""
+    is_padded: bool = True
     points: dict[str, str] = field(default_factory=dict)
 
 
-def left_padded_batch() -> dict[str, torch.Tensor]:
+def batch_for(row: Row) -> dict[str, torch.Tensor]:
     ids = torch.randint(3, VOCABULARY - 1, (2, 9), generator=torch.Generator().manual_seed(0))
-    mask = (torch.arange(9) >= torch.tensor([[0], [5]])).long()
+    mask = (torch.arange(9) >= torch.tensor([[0], [5 * row.is_padded]])).long()
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
 def stock_result(row: Row, options: dict[str, Any]) -> tuple[Any, list[str]]:
     """The reference, and the points that the model has."""
     stock = tiny_language_model(row.task, row.model_type, "eager")
-    options = {**left_padded_batch(), **options, "disable_compile": True, "output_hidden_states": True}
+    options = {**batch_for(row), **options, "disable_compile": True, "output_hidden_states": True}
     try:
         expected = stock.generate(**options, output_attentions=True)
         if any(
@@ -70,7 +71,7 @@ def examine(row: Row) -> None:
     expected, points = stock_result(row, options)
     row.equal = False
     model = CaptureModel.wrap(tiny_language_model(row.task, row.model_type))
-    inputs, compile_config = left_padded_batch(), transformers.CompileConfig(backend="eager")
+    inputs, compile_config = batch_for(row), transformers.CompileConfig(backend="eager")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         out = model.generate(
@@ -94,6 +95,14 @@ def examine(row: Row) -> None:
         row.note = f"{row.note} It has no trace: its values are not one for each token.".strip()
 
 
+def padding_leaks(row: Row) -> bool:
+    """Whether stock's own kernels disagree at real tokens, which they do only if the padding reaches those."""
+    models = (tiny_language_model(row.task, row.model_type, attention) for attention in ("eager", None))
+    options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+    eager, default = (model.generate(**batch_for(row), **options).logits[0] for model in models)
+    return torch.allclose(eager[0], default[0], atol=1e-4) and not torch.allclose(eager[1], default[1], atol=1e-4)
+
+
 def examine_and_send(row: Row, sender: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (BYTES_PER_MODEL, BYTES_PER_MODEL))
     torch.set_num_threads(1)
@@ -101,7 +110,14 @@ def examine_and_send(row: Row, sender: Connection) -> None:
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     try:
-        examine(row)
+        try:
+            examine(row)
+        except AssertionError:
+            if not padding_leaks(row):
+                raise
+            row.is_padded = False
+            examine(row)
+            row.note += " Checked without padding, on which stock's sdpa and eager attention disagree."
     except Exception as error:
         row.note = f"{type(error).__name__}: {error}"
     sender.send(row)
@@ -179,7 +195,7 @@ becomes a CUDA graph. The vision-language models are given text alone here.
 
 ## Points
 
-Each [point](points.md) must equal what a plain hook sees in stock. Besides that, the stream must add up, the scores
+Each [point](reference.md#points) must equal what a plain hook sees in stock. Besides that, the stream must add up, the scores
 must give stock's weights, and `unembed` must give stock's logits. A sublayer that is given another text's input or
 neurons must give that text's output.
 

@@ -21,7 +21,7 @@ _NO_SUCH_PART = (
     "a norm stands in",
     "scales or shifts the stream",
     "does not read the stream that",
-    "adds more than one",
+    "adds more than one attention",
     "more than two sublayers",
     "in several parts",
     "not one vector for each token",

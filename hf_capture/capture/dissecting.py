@@ -117,6 +117,9 @@ class _Dissecting(Trial):
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, args: Any, kwargs: Any
     ) -> None:
         path, site = self.paths.get(module, ""), module._capture_site
+        if (path, "keys") in self._states:
+            why = "it attends more than once in a layer"
+            self._obstacles |= {(path, slot): why for slot in (SCORES, WEIGHTS, *CACHED_POINTS)}
         self._states |= {(path, "keys"): key, (path, "values"): value}
         own = [name for name in site.eager_keywords if kwargs.get(name) is not None]
         if query.is_meta or not (own or modules.attention_implementation(module.config.viewed) == "eager"):

@@ -19,7 +19,9 @@ from ..points.point import (
     PASSED_BY_HAND,
     RECURRENT,
     SCALED,
+    SCORES,
     STANDARD_POINTS,
+    STATE_POINTS,
     STREAM,
     Point,
     key_of,
@@ -234,6 +236,12 @@ def _drained(model: Model, capture: Capture, channel: Channel) -> tuple[Any, ...
         raise ValueError(
             f"{capture.key} gave {len(values)} values for {len(capture.places)} layers, so they cannot be matched. "
             "If the model skips layers in training, call model.eval()."
+        )
+    is_inside = capture.point in (*STATE_POINTS, SCORES) and not capture.is_registered and not capture.places
+    if is_inside and len(values) > len(capture.series.layers or ()):
+        raise ValueError(
+            f"{type(model).__name__} attends more than once in a layer, so {capture.key} has no one value there. "
+            "Name its projection modules by path."
         )
     if not values:
         raise missing(model, capture.point)

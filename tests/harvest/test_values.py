@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from hf_capture import CaptureMixin, CaptureModel, Select
+from hf_capture import CaptureMixin, CaptureModel, Select, harvest
 from hf_capture.harvesting.planning import batches
 from tests.helpers.harvests import assert_close, assert_same_harvests, ids_of, some_texts, tiny_harvest
 from tests.helpers.reference import EVERYTHING, CountingBackend
@@ -234,3 +234,15 @@ def test_an_encoder_and_a_decoder_sample(tmp_path):
         assert_close(row.logprobs, expected.logits[0].log_softmax(1).gather(1, row.sequence[1:, None])[:, 0])
         assert_close(row.hidden_states[2], expected.decoder_hidden_states[2][0])
     assert len({len(row.sequence) for row in rows}) > 1
+
+
+@torch.no_grad()
+def test_points_parts_and_scores_while_generating(tmp_path):
+    model, top = CaptureModel.wrap(tiny_model()), Select(layers=-1, reduce=lambda neurons: neurons.topk(2))
+    asking = {"capture": {"mlp_act": top, "attn_scores": [1]}}
+    rows = harvest(model, [[5, 6, 7], [8, 9, 10, 11, 12]], tmp_path, **asking, max_new_tokens=3, disable_compile=True)
+    for row in rows:
+        alone = model(row.token_ids[None], **asking).trace.row(0)
+        assert_close(row.captured["mlp_act"][-1], alone.captured["mlp_act"][2])
+        assert_close(row.captured["attn_scores"][1], alone.captured["attn_scores"][1])
+    assert next(rows.token_batches(4, "captured/mlp_act/2/indices")).shape == (4, 2)

@@ -24,16 +24,31 @@ def test_smollm_with_inductor_on_a_left_padded_batch():
     out = model.generate(**inputs, **options, compile_config=CompileConfig(fullgraph=True))
     stock = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32, attn_implementation="eager")
     expected = stock.generate(**inputs, **options, return_dict_in_generate=True)
-    assert_same_outputs(out, expected, inputs["attention_mask"])
+    # The first token's state reaches 30,000, where stock's own float32 is further from exact than the tolerance.
+    for step, (ours, theirs) in enumerate(zip(out.hidden_states, expected.hidden_states, strict=True)):
+        real = inputs["attention_mask"].bool() if step == 0 else slice(None)
+        ours, theirs = (torch.stack(layers)[:, real] for layers in (ours, theirs))
+        assert ((ours - theirs).norm(dim=-1) <= 2e-5 * theirs.norm(dim=-1)).all()
+    others = ({key: one[key] for key in one if key != "hidden_states"} for one in (out, expected))
+    assert_same_outputs(*others, inputs["attention_mask"])
+
+
+def test_smollm_in_float64():
+    inputs = AutoTokenizer.from_pretrained(SMOLLM)(TEXTS[1], return_tensors="pt")
+    pair_of(SMOLLM, torch.float64).check_generate(inputs, max_new_tokens=4)
 
 
 def test_the_demo_shows_attention_and_speed(tmp_path):
     # Two of the checkpoint's layers keep the compile short.
     AutoModelForCausalLM.from_pretrained(SMOLLM, num_hidden_layers=2).save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
-    lines = run(sys.executable, "examples/demo.py", "--model", tmp_path).stdout.splitlines()
-    assert "tokens/s" in lines[-1] and "2 layers of attention" in lines[-1]
-    assert lines[-3].count("@") >= 3
+    lines = run(
+        sys.executable, "examples/demo.py", "--model", tmp_path, "--html", tmp_path / "page"
+    ).stdout.splitlines()
+    assert len(lines) < 25 and [line.split()[-1] for line in lines[-2:]] == ["tokens/s"] * 2
+    assert sum("it looked at" in line for line in lines) == 5 and (tmp_path / "page").exists()
+    plain, steered = (line for line in lines if line.startswith("  > "))
+    assert plain != steered
 
 
 def pair_of(name, dtype=torch.float32):

@@ -1,5 +1,7 @@
+import re
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,7 +10,9 @@ from tests.helpers.tiny import tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
-def lines_of(capsys, monkeypatch):
+def lines_of(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
     def run_example(path, *words):
         monkeypatch.setattr(sys, "argv", [path, *map(str, words)])
         runpy.run_path(str(REPOSITORY / path), run_name="__main__")
@@ -17,9 +21,38 @@ def lines_of(capsys, monkeypatch):
     return run_example
 
 
-def test_logit_lens(lines_of):
-    *_, first, _, _, _, late, output = lines_of("examples/logit_lens.py")
-    assert output.split("'")[1] == late.split("'")[1] == " York" and first.split()[2:] != output.split()[1:]
+@pytest.mark.parametrize(
+    "model", ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
+def test_logit_lens(lines_of, model):
+    _, first, *_, last = lines_of("examples/logit_lens.py", "--model", model)
+    assert last.endswith("' York'") and not first.endswith("' York'") and Path("lens.html").exists()
+
+
+def test_path_patching(lines_of):
+    assert {line.split()[0] for line in lines_of("examples/path_patching.py")[1:5]} == {"7.3", "7.9", "8.6", "8.10"}
+
+
+def test_attribution_patching(lines_of):
+    *_, last = lines = lines_of("examples/attribution_patching.py")
+    assert lines[1].startswith("10.7") and float(last.split()[-1]) > 0.95
+
+
+def test_remove_direction(lines_of):
+    plain, before, changed, after = (line.partition(": ")[2] for line in lines_of("examples/remove_direction.py"))
+    assert "sorry" in plain and "sorry" not in changed and float(before) > 10 and float(after) == 0
+
+
+def test_sparse_autoencoder(lines_of):
+    explained, plain, clamped = lines_of("examples/sparse_autoencoder.py")
+    assert int(explained.split()[-1].rstrip("%")) > 80 and " vet" in clamped and " vet" not in plain
+
+
+def test_image_attention(lines_of):
+    places = {
+        line.split("'")[1].strip(): re.findall(r"\d", line)[-3:-1] for line in lines_of("examples/image_attention.py")
+    }
+    assert max(map(int, places["red"])) < 4 <= min(map(int, places["blue"])) and Path("looked.png").exists()
 
 
 def test_induction_heads(lines_of, tmp_path):

@@ -12,6 +12,7 @@ from tests.helpers.tiny import prompt, tiny_tokenizer
 
 # Written by the first release. Never regenerate it: every later release must open it.
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "trace_v1.safetensors"
+VERSION_2 = VERSION_1.with_name("trace_v2.safetensors")
 PARTS = ("attentions", "hidden_states", "captured", "token_ids", "mask")
 
 
@@ -95,6 +96,17 @@ def test_a_foreign_newer_or_damaged_file(tmp_path, changes, message):
         save_file(load_file(VERSION_1), tmp_path / "trace", file.metadata() | changes)
     with pytest.raises(ValueError, match=message):
         Trace.load(tmp_path / "trace")
+
+
+def test_version_2_opens():
+    trace = Trace.load(VERSION_2)
+    values, indices = trace.captured["mlp_act"][-1]
+    assert trace.positions("captured", "mlp_act").tolist() == [[1, 3], [2, -1]]
+    assert (
+        indices.tolist() == [[[31, 47], [13, 7]], [[13, 10], [0, 0]]]
+        and (values[0, :, 0] > values[0, :, 1]).all()
+        and not values[1, 1].any()
+    )
 
 
 def test_missing_places(trace, tmp_path):

@@ -95,6 +95,13 @@ def test_a_point_that_a_model_lacks_is_refused_with_the_reason(make, point, reas
             model(**prompt(4), **request)
 
 
+def test_a_layer_that_attends_twice_is_refused():
+    model = CaptureModel.wrap(tiny_model("diffllama"))
+    for request in ({"capture": "queries"}, {"capture": "attn_scores"}, {"edits": [Steer("keys", torch.ones(8))]}):
+        with pytest.raises(ValueError, match="more than once in a layer"):
+            model(**prompt(4), **request)
+
+
 def test_layers_that_lack_a_point_are_never_passed_over():
     settings = {"mlp_only_layers": [0, 2], "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     model = CaptureModel.wrap(tiny_model("qwen3_moe", **settings))
