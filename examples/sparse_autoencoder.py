@@ -48,7 +48,7 @@ def main() -> None:
                 error.backward()
                 optimizer.step()
         print(f"Variance explained: {1 - error / states.var(0).mean():.0%}")
-        ids = torch.cat([row.token_ids[1:] for row in rows])
+        ids = torch.cat([row.sequence[1:] for row in rows])
         strengths = sae.encode(torch.cat([row.captured["resid_post"][LAYER] for row in rows])).detach()
     is_word = ids == tokenizer.encode(WORD)[0]
     feature = int((strengths[is_word].mean(0) - strengths[~is_word].mean(0)).argmax())

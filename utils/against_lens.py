@@ -45,7 +45,7 @@ def errors_of(name: str) -> dict[str, float]:
     bridge.enable_compatibility_mode(no_processing=True)
     logits, cache = bridge.run_with_cache(ids)
     points = [point for point in HOOKS if point in model.capture_points()]
-    trace, errors = model(ids, capture=points).trace, {}
+    trace, errors = model(ids, capture=points).trace, dict[str, float]()
     for point in points:
         has_rope = f"blocks.0.{AFTER_ROPE.get(point)}" in cache
         for layer, ours in (trace.attentions if point == "attentions" else trace.captured[point]).items():

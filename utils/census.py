@@ -195,9 +195,9 @@ becomes a CUDA graph. The vision-language models are given text alone here.
 
 ## Points
 
-Each [point](reference.md#points) must equal what a plain hook sees in stock. Besides that, the stream must add up, the scores
-must give stock's weights, and `unembed` must give stock's logits. A sublayer that is given another text's input or
-neurons must give that text's output.
+Each [point](reference.md#points) must equal what a plain hook sees in stock. Besides that, the stream must add up,
+the scores must give stock's weights, and `unembed` must give stock's logits. A sublayer that is given another text's
+input or neurons must give that text's output.
 
 A model has no such part if, for example, its MLP is a mixture of experts, or a norm stands in its stream. It refuses a
 point that is there and that hf_capture cannot reach exactly. `model.capture_points()` says why.

@@ -81,12 +81,12 @@ class Proofs:
 
     def _is_in_stock(self, name: str, layer: int) -> bool:
         """A plain hook at the same place sees the same. The neurons are what a projection reads."""
-        point, seen = self._found[name][0][layer], []  # type: ignore[index]
+        point, seen = self._found[name][0][layer], []
         assert not isinstance(point, str)
         module = self._stock.get_submodule(point.module)
 
         def keep(*values: Any) -> None:
-            first = next(one for one in values if isinstance(one, Tensor | tuple))
+            first = next(one for one in values if isinstance(one, Tensor | tuple | list))
             seen.append((first if isinstance(first, Tensor) else first[0]).clone())
 
         if point.slot in ("output", "scaled"):

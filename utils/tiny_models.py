@@ -84,7 +84,7 @@ _NEEDS: dict[str, dict[str, Any]] = {
 def language_models() -> list[tuple[str, str]]:
     """The task and the model type of each language model."""
     auto = transformers.models.auto.modeling_auto
-    mappings = {
+    mappings: dict[str, Any] = {
         "causal": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         "seq2seq": auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     }

@@ -204,7 +204,7 @@ def _inputs(model: Model) -> dict[str, Any]:
     ids = inputs.pop("input_ids")
     if "decoder_input_ids" in inputs:
         width = getattr(config, "encoder", config).hidden_size
-        return inputs | {"encoder_outputs": BaseModelOutput(torch.ones(*ids.shape, width, **like))}  # type: ignore[arg-type]
+        return inputs | {"encoder_outputs": BaseModelOutput(torch.ones(*ids.shape, width, **like))}
     if name == "pixel_values" and isinstance(side := getattr(config, "image_size", None), int):
         return {name: torch.ones(1, getattr(config, "num_channels", 3), side, side, **like)}
     return {name: torch.ones(1, 4000, **like)} if name == "input_values" else inputs | {"input_ids": ids}

@@ -56,7 +56,8 @@ def stack_in(model: Model, flow: Flow, side: Side, shape: tuple[int, int] | None
         parts = Dissection(flow, call.path, lambda path: _attends(model, path), lambda path: _routes(model, path))
         if parts.stream is None and not carries_one_stream(call, following):
             return "its blocks hand on the stream in several parts"
-        spots: Spots = {"resid_pre": Spot(call.path, INPUT), "resid_post": Spot(call.path, OUTPUT), **parts.spots()}
+        spots: Spots = {"resid_pre": Spot(call.path, INPUT), "resid_post": Spot(call.path, OUTPUT)}
+        spots |= parts.spots(has_encoder=model.config.is_encoder_decoder)
         layer = int(call.path.rpartition(".")[2])
         for name, spot in spots.items():
             found = spot if isinstance(spot, str) else Point(*spot[:2], layer, side, None, False, spot.scale, name)

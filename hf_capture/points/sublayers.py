@@ -46,7 +46,7 @@ class Dissection:
         self._live = reached_from([self._first], lambda node: filter(block.made, node.users))
         self.stream = self._path_to(self._last)
 
-    def spots(self) -> Spots:
+    def spots(self, *, has_encoder: bool) -> Spots:
         names = ("resid_mid", "attn_in", "attn_out", "mlp_in", "mlp_out", "mlp_act")
         if self.stream is None:
             return dict.fromkeys(names, "its blocks do not add their sublayers' results to one residual stream")
@@ -62,7 +62,11 @@ class Dissection:
                 modules = " and ".join(map(self._outermost, found))
                 why = f"a block adds more than one {what} to the stream ({modules}). Name one by its path"
                 spots[f"{name}_in"] = spots[f"{name}_out"] = why
-        if len(mixing) == 2 and mixing[0].joins.time <= min(node.time for node in mixing[1].reads or [self._first]):
+        if (
+            has_encoder
+            and len(mixing) == 2
+            and mixing[0].joins.time <= min(node.time for node in mixing[1].reads or [self._first])
+        ):
             # Self-attention comes before cross-attention.
             spots["attn_in"] = self._input(mixing[0])
         if others:
