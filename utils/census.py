@@ -84,15 +84,36 @@ def examine(row: Row) -> None:
     elif [step.is_compiled for step in steps] == [True] * (NEW_TOKENS - 1):
         row.compiled = REPLAYED if steps[-1].is_replayed else STATIC if steps[-1].is_static else OWN_CACHE
     assert_same_outputs(out, expected, inputs["attention_mask"])
-    # A selection takes another route out of the model.
-    out = model.generate(**inputs, **options, **{f"output_{point}": Select() for point in points}, disable_compile=True)
+    row.points = proved_points(row, model)
+    try:
+        # A selection takes another route out of the model.
+        selecting = {f"output_{point}": Select() for point in points}
+        out = model.generate(**inputs, **options, **selecting, disable_compile=True)
+    except ValueError as refusal:
+        if "takes only output_attentions=True" not in str(refusal):
+            raise
+        row.equal, row.note = True, f"{row.note} Its generate takes no selections."
+        return
     assert_same_outputs(out, expected, inputs["attention_mask"])
-    row.points = Proofs(model, tiny_language_model(row.task, row.model_type, "eager")).verdicts()
     row.equal = True
     try:
         assert out.trace.hidden_states
     except ValueError:
         row.note = f"{row.note} It has no trace: its values are not one for each token.".strip()
+
+
+def proved_points(row: Row, model: Any) -> dict[str, str]:
+    eager, default = (tiny_language_model(row.task, row.model_type, attention) for attention in ("eager", None))
+    proofs = Proofs(model, eager)
+    try:
+        kernels_agree = proofs.agrees_with(default)
+    except ValueError:
+        row.note += " Its points are not checked, because stock's forward needs more than text."
+        return {}
+    if not kernels_agree:
+        row.note += " Points are checked with eager attention, because stock's sdpa gives other values in forward."
+        model = CaptureModel.wrap(tiny_language_model(row.task, row.model_type, "eager"))
+    return Proofs(model, eager).verdicts()
 
 
 def padding_leaks(row: Row) -> bool:

@@ -64,6 +64,9 @@ class Proofs:
                 verdicts[name] = ABSENT if lacks_attention or any(map(str(refusal).count, _NO_SUCH_PART)) else REFUSED
         return verdicts
 
+    def agrees_with(self, other_stock: Any) -> bool:
+        return _is_near(other_stock(**self._inputs).logits, self._stock(**self._inputs).logits)
+
     def _layers(self, name: str) -> list[int]:
         if name not in self._found:
             return list(self._model._capture_table.attending)

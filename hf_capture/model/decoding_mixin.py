@@ -60,7 +60,9 @@ def _in_decoding(name: str, *, has_drafts: bool = False) -> Method:
 
 def _encoding(self: Any, inputs_tensor: Any, model_kwargs: Any, model_input_name: Any, generation_config: Any) -> Any:
     stock = partial(getattr(super(DecodingMixin, self), ENCODING_METHOD), inputs_tensor, model_kwargs, model_input_name)
-    return _call_of(self).encode(stock, inputs_tensor, model_kwargs.get("attention_mask"), generation_config)
+    # A model may have merged an image into the embeddings.
+    inputs = model_kwargs.get("inputs_embeds") if inputs_tensor is None else inputs_tensor
+    return _call_of(self).encode(stock, inputs, model_kwargs.get("attention_mask"), generation_config)
 
 
 class DecodingMixin:

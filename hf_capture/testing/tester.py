@@ -50,7 +50,9 @@ class Tester:
         case = replace(case, tokens="all") if self._virtual and case.call != "forward" else case
         inputs = self._inputs(case)
         try:
-            oracle = Oracle(self._bases[1], case.point, inputs["input_ids"].shape[1], self._virtual)
+            # A forward pass is one of the model inside, which adds no virtual tokens.
+            virtual = 0 if case.call == "forward" else self._virtual
+            oracle = Oracle(self._bases[1], case.point, inputs["input_ids"].shape[1], virtual)
             edits = [] if case.edit is None else [self._edit(case, oracle)]
             extra = self._extra_options(case, inputs)
             with oracle.watching():
