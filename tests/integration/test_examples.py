@@ -25,8 +25,9 @@ def lines_of(capsys, monkeypatch, tmp_path):
     "model", ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 )
 def test_logit_lens(lines_of, model):
-    _, first, *_, last = lines_of("examples/logit_lens.py", "--model", model)
-    assert last.endswith("' York'") and not first.endswith("' York'") and Path("lens.html").exists()
+    _, *layers = lines_of("examples/logit_lens.py", "--model", model)
+    assert layers[-1].endswith("' York'") and len({line.split()[2] for line in layers}) > 2
+    assert Path("lens.html").exists()
 
 
 def test_path_patching(lines_of):
