@@ -35,7 +35,7 @@ def run_commands(code, folder):
     settings = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": REPOSITORY}
     if "make test" in code:
         # That would run this test again. test_packaging.py installs for real, and test_checkpoints.py runs the demo.
-        run("bash", "-ec", code, **settings, MAKEFLAGS="n", PIP_DRY_RUN=1, PIP_NO_DEPS=1)
+        run("bash", "-ec", f'pip() {{ command pip "$@" --dry-run --no-deps; }}\n{code}', **settings, MAKEFLAGS="n")
         return
     with socket.create_server(("127.0.0.1", 0)) as free:
         settings |= {"FIRST_MACHINE": "127.0.0.1", "PORT": free.getsockname()[1], "GPUS": 2}
