@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import AutoTokenizer
+from transformers.models.gpt_neox.modeling_gpt_neox import apply_rotary_pos_emb
 
 from hf_capture import CaptureModel
 
@@ -27,8 +28,16 @@ HOOKS = {
     "mlp_out": "hook_mlp_out",
     "resid_post": "hook_resid_post",
 }
-AFTER_ROPE = {"queries": "attn.hook_rot_q", "keys": "attn.hook_rot_k"}
-TOLERANCE = 1e-3
+# In float32, Pythia's large attention scores turn rounding into 0.1% of its weights.
+DTYPE, TOLERANCE = torch.float64, 1e-9
+
+
+def rotated(bridge: Any, states: torch.Tensor) -> torch.Tensor:
+    """Our queries and keys come after the rotary embedding. For Pythia, TransformerLens has hooks before it alone."""
+    if bridge.cfg.positional_embedding_type != "rotary":
+        return states
+    cos, sin = bridge.rotary_emb(states, torch.arange(states.shape[1])[None])
+    return apply_rotary_pos_emb(states, states, cos, sin, unsqueeze_dim=2)[0]
 
 
 @torch.no_grad()
@@ -37,19 +46,16 @@ def errors_of(name: str) -> dict[str, float]:
     from transformer_lens.model_bridge import TransformerBridge
 
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
-    ids, model = (
-        tokenizer(TEXT, return_tensors="pt")["input_ids"],
-        CaptureModel.from_pretrained(name, dtype=torch.float32),
-    )
-    bridge = TransformerBridge.boot_transformers(name, device="cpu", dtype=torch.float32)
+    ids, model = tokenizer(TEXT, return_tensors="pt")["input_ids"], CaptureModel.from_pretrained(name, dtype=DTYPE)
+    bridge = TransformerBridge.boot_transformers(name, device="cpu", dtype=DTYPE)
     bridge.enable_compatibility_mode(no_processing=True)
     logits, cache = bridge.run_with_cache(ids)
     points = [point for point in HOOKS if point in model.capture_points()]
     trace, errors = model(ids, capture=points).trace, dict[str, float]()
     for point in points:
-        has_rope = f"blocks.0.{AFTER_ROPE.get(point)}" in cache
         for layer, ours in (trace.attentions if point == "attentions" else trace.captured[point]).items():
-            theirs = cache[f"blocks.{layer}.{(AFTER_ROPE if has_rope else HOOKS)[point]}"]
+            theirs = cache[f"blocks.{layer}.{HOOKS[point]}"]
+            theirs = rotated(bridge, theirs) if point in ("queries", "keys") else theirs
             # A hidden key's score is the lowest number here, and may be -inf there.
             ours, theirs = (one.tril() if point == "attn_scores" else one for one in (ours, theirs))
             errors[point] = max(errors.get(point, 0.0), float((ours - theirs).norm() / theirs.norm()))
