@@ -106,7 +106,7 @@ def timed_call(contender: str, edit: str, seed: int) -> tuple[float, list[Any]]:
     start = time.perf_counter()
     result = gradients(contender) if edit == GRADIENTS else work()
     seconds = time.perf_counter() - start
-    return seconds, (result.norm(dim=(1, 2, 3)) if edit == GRADIENTS else result[0]).tolist()
+    return seconds, (result.flatten(1).norm(dim=1) if edit == GRADIENTS else result[0]).tolist()
 
 
 def graphs_for_ten_functions() -> int:
