@@ -12,7 +12,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m $(PYTEST_ARGS)
 FAMILIES := $(addprefix tests/models/,llama gpt2 mistral mixtral t5 bert)
 
 .PHONY: demo test test-core test-changed test-oldest test-newest test-gpu check-triton check-lens fuzz lint census prove-fetcher
-.PHONY: bench bench-explore bench-select bench-steer bench-harvest
+.PHONY: bench bench-steps bench-explore bench-select bench-steer bench-harvest
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -64,6 +64,9 @@ prove-fetcher: $(READY)
 bench: export LENS_PYTHONPATH := $(abspath $(LENS))
 bench: $(PEERS)/.installed $(LENS)/.installed
 	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmarks.generating $(ARGS)
+
+bench-steps: $(PEERS)/.installed
+	PYTHONPATH=$(abspath $(PEERS)) $(BIN)/python -m utils.benchmarks.steps $(ARGS)
 
 bench-explore: $(READY)
 	$(BIN)/python -m utils.benchmarks.exploring $(ARGS)

@@ -18,7 +18,7 @@ from ..compat import dispatch
 from ..compat.compiler import compile_cache_folder
 from ..compat.modules import is_compiled_in_place, is_compiled_wrapper
 from ..compat.processor import has_onednn, onednn_linear, processor_name
-from .tiled import has_tiled, tiled_linear
+from .tiled import SOURCE, has_tiled, tiled_linear
 
 Kernel = Callable[..., Any]
 
@@ -71,7 +71,7 @@ def kernel_for(rows: int, weight: Tensor) -> Kernel:
     like_rows = next((count for count in (1, 4, 8, 32) if rows <= count), 128)
     is_unfit = {
         "onednn": not has_onednn(weight.dtype),
-        "tiled": not (weight.is_contiguous() and has_tiled(weight.dtype)),
+        "tiled": not has_tiled(weight.dtype),
     }
     names = tuple(name for name in KERNELS if not is_unfit.get(name))
     return KERNELS[_fastest(names, like_rows, weight.dtype, not weight.is_contiguous(), torch.get_num_threads())]
@@ -117,7 +117,7 @@ def _may_choose(args: tuple[Any, ...]) -> bool:
 
 @cache
 def _fastest(names: tuple[str, ...], rows: int, dtype: torch.dtype, is_transposed: bool, threads: int) -> str:
-    case = repr((processor_name(), torch.__version__, names, rows, dtype, is_transposed, threads))
+    case = repr((processor_name(), torch.__version__, SOURCE.read_bytes(), names, rows, dtype, is_transposed, threads))
     note = Path(compile_cache_folder(), "hf_capture", hashlib.sha256(case.encode()).hexdigest()[:32])
     with suppress(OSError, UnicodeError):
         if (remembered := note.read_text()) in names:
@@ -137,7 +137,7 @@ def _measure(names: tuple[str, ...], rows: int, dtype: torch.dtype, is_transpose
     weights = torch.ones(4, 1024, 1024, dtype=dtype, device="cpu")
     given = torch.ones(rows, 1024, dtype=dtype, device="cpu")
     seconds = dict.fromkeys(names, float("inf"))
-    for weight in [*(weights.mT if is_transposed else weights)] * 2:
+    for weight in [*(weights.mT if is_transposed else weights)] * 4:
         for name in names:
             start = time.perf_counter()
             KERNELS[name](given, weight, None)

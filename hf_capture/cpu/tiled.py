@@ -1,4 +1,4 @@
-"""Our own CPU kernel for `linear` on a few rows, built on first use from `tiled.cpp`."""
+"""Our own CPU kernel for `linear`, built on first use from `tiled.cpp`."""
 
 import ctypes
 import hashlib
@@ -17,7 +17,7 @@ from ..compat.compiler import compile_cache_folder
 from ..compat.dispatch import run_kernel
 from ..compat.processor import processor_name
 
-_SOURCE = Path(__file__).with_name("tiled.cpp")
+SOURCE = Path(__file__).with_name("tiled.cpp")
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC", "-std=c++17")
 
 
@@ -26,17 +26,21 @@ def has_tiled(dtype: torch.dtype) -> bool:
 
 
 def tiled_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if rows.shape[-1] != weight.shape[1] or not has_tiled(weight.dtype):
-        raise ValueError(f"The tiled kernel cannot multiply {rows.shape} by {weight.dtype} {weight.shape}.")
-    product = rows.new_empty(*rows.shape[:-1], len(weight), dtype=torch.float32)
-    run_kernel(_tiled_product, rows.float().contiguous(), weight.contiguous(), product)
-    return (product if bias is None else product + bias).type_as(rows)
+    (outputs, width), dtype = weight.shape, weight.dtype
+    fits = rows.shape[-1] == width > 0 and rows.dtype == dtype
+    if not (fits and has_tiled(dtype) and (bias is None or (bias.shape, bias.dtype) == ((outputs,), dtype))):
+        raise ValueError(f"The tiled kernel cannot multiply {rows.dtype} {rows.shape} by {dtype} {weight.shape}.")
+    is_transposed = not weight.is_contiguous()
+    stored = weight.t().contiguous() if is_transposed else weight
+    out = rows.new_empty(*rows.shape[:-1], outputs)
+    sizes = (rows.numel() // width, width, outputs, dtype == torch.bfloat16, is_transposed)
+    run_kernel(_tiled_product, rows.contiguous(), stored, None if bias is None else bias.contiguous(), out, *sizes)
+    return out
 
 
-def _tiled_product(rows: Tensor, weight: Tensor, out: Tensor) -> None:
-    outputs, width = weight.shape
-    sizes = (rows.shape[:-1].numel(), width, outputs, torch.get_num_threads(), weight.dtype == torch.bfloat16)
-    _built()(rows.data_ptr(), weight.data_ptr(), out.data_ptr(), *sizes)
+def _tiled_product(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, *sizes: int) -> None:
+    added = None if bias is None else bias.data_ptr()
+    _built()(rows.data_ptr(), weight.data_ptr(), added, out.data_ptr(), torch.get_num_threads(), *sizes)
 
 
 @cache
@@ -46,16 +50,16 @@ def _built() -> Any:
     if sys.platform != "linux":
         return None
     command = (os.environ.get("CXX", "g++"), *_FLAGS)
-    name = hashlib.sha256(repr((processor_name(), command, _SOURCE.read_bytes())).encode()).hexdigest()[:32]
+    name = hashlib.sha256(repr((processor_name(), command, SOURCE.read_bytes())).encode()).hexdigest()[:32]
     library = Path(compile_cache_folder(), "hf_capture", f"{name}.so")
     try:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-                subprocess.run([*command, _SOURCE, "-o", Path(folder, name)], check=True, capture_output=True)
+                subprocess.run([*command, SOURCE, "-o", Path(folder, name)], check=True, capture_output=True)
                 Path(folder, name).replace(library)
         kernel = ctypes.CDLL(str(library.resolve())).tiled_product
     except (OSError, subprocess.CalledProcessError):
         return None
-    kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 3 + [ctypes.c_longlong] * 5, None
+    kernel.argtypes, kernel.restype = [ctypes.c_void_p] * 4 + [ctypes.c_longlong] * 6, None
     return kernel

@@ -79,8 +79,7 @@ class Runner:
         # Whoever turns compiling off, or picks another backend, gets stock's kernels.
         is_tuned = self._options is not None and self._options.backend == "inductor" and model.device.type == "cpu"
         self._kernels: AbstractContextManager[Any] = fastest_linears(model) if is_tuned else nullcontext()
-        if is_tuned:
-            preparing_cpp()
+        self._builds_cpp = is_tuned
 
     def prompt(self, kwargs: dict[str, Any], this: Pass) -> tuple[Any, Values]:
         """Uncompiled and over the model's own cache, so that it sees real keys only."""
@@ -110,6 +109,9 @@ class Runner:
             self.stop_compiling(f"{type(self._model).__name__} does not call its blocks as modules.")
         if self._options is None:
             return self._forward(kwargs, this)
+        if self._builds_cpp:
+            # Not before the prompt, where a compiler on another core would spoil the timing of kernels.
+            preparing_cpp()
         this.hooked = self._look().hooked
         if (lease := self._lease_for(kwargs)) is None or not self._prepare_buffers(kwargs, this, lease):
             self._note_unrecorded(str(self._not_static))

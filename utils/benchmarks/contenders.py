@@ -1,14 +1,18 @@
 """Each way to generate with capture. A contender is built in a process of its own."""
 
+import json
+import os
+import subprocess
 from collections.abc import Callable
 from functools import reduce
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
-from hf_capture import CaptureModel
+from hf_capture import CaptureModel, Select
 from utils.benchmarks.workloads import EVERYTHING, NOTHING, ONE_LAYER, TEXT, Workload
 
 
@@ -16,6 +20,8 @@ class Result(NamedTuple):
     sequences: Tensor
     # For checking, outside the timed part: the middle layer's output and weights, at the first row's last query.
     sample: Callable[[], tuple[Tensor, Tensor]] | None = None
+    # From a contender that times itself.
+    seconds: float | None = None
 
 
 class Contender:
@@ -62,7 +68,7 @@ class Contender:
         if workload.has_random_weights:
             torch.manual_seed(0)
             with torch.device(workload.device):
-                config = transformers.LlamaConfig(**workload.shape)
+                config = transformers.AutoConfig.for_model(workload.model_type, **workload.shape)
                 return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(workload.checkpoint)
         has_encoder = transformers.AutoConfig.from_pretrained(workload.checkpoint).is_encoder_decoder
@@ -89,6 +95,8 @@ class Ours(Contender):
     def _keywords(self, request: str) -> dict[str, Any]:
         if request == ONE_LAYER:
             return {"output_attentions": self.layer, "output_hidden_states": self.layer + 1}
+        if not self.workload.captures_prompt:
+            return dict.fromkeys(super()._keywords(request), Select(tokens="generated"))
         return super()._keywords(request)
 
 
@@ -181,7 +189,7 @@ class Lens(Contender):
 
 
 class Limit(Contender):
-    """Sums as many bytes as a step reads weights, once for each token."""
+    """Sums as many bytes as a step reads of weights and of the cache, once for each token."""
 
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
@@ -189,7 +197,17 @@ class Limit(Contender):
         stepped = model.get_decoder() if model.config.is_encoder_decoder else model
         read = {*stepped.parameters(), model.get_output_embeddings().weight}
         looked_up = {one.weight for one in model.modules() if isinstance(one, torch.nn.Embedding)}
-        size = sum(weight.nbytes for weight in read - (looked_up - {model.get_output_embeddings().weight}))
+        read -= looked_up - {model.get_output_embeddings().weight}
+        config = model.config
+        # Experts' weights are stacked along a third axis.
+        used = min(
+            1, workload.batch * getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_local_experts", 1)
+        )
+        size = sum(int(weight.nbytes * (used if weight.ndim == 3 else 1)) for weight in read)
+        heads = config.num_attention_heads
+        width = config.hidden_size // heads * getattr(config, "num_key_value_heads", heads)
+        keys = workload.batch * workload.beams * (workload.prompt_tokens + workload.new_tokens // 2)
+        size += 2 * self.depth * keys * width * model.dtype.itemsize
         del self.model, model, stepped, read, looked_up
         self._floats = torch.ones(size // 4, device=workload.device)
 
@@ -198,6 +216,29 @@ class Limit(Contender):
 
     def generate(self, request: str, **options: Any) -> Result:
         return Result(torch.stack([self._floats.sum() for _ in range(self.workload.new_tokens)])[None])
+
+
+class LlamaCpp(Contender):
+    """`llama-bench` on the same weights. It captures nothing, and feeds random tokens in place of choosing them."""
+
+    def __init__(self, workload: Workload) -> None:
+        from utils.benchmarks.gguf_file import write_gguf
+
+        super().__init__(workload)
+        self._path = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "model.gguf")
+        write_gguf(self.model, self._path)
+        del self.model
+
+    def prepare(self, request: str) -> None:
+        """There is one way to run."""
+
+    def generate(self, request: str, **options: Any) -> Result:
+        # It counts the steps after the prompt, which gives the first token.
+        lengths = f"{self.workload.prompt_tokens},{self.workload.new_tokens - 1}"
+        command = ["llama-bench", "-m", str(self._path), "-t", str(torch.get_num_threads()), "-pg", lengths]
+        command += ["-p", "0", "-n", "0", "-r", "1", "-o", "json"]
+        [run] = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        return Result(self.ids, seconds=run["avg_ns"] / 1e9)
 
 
 def _inside(module: Any, path: str) -> Any:

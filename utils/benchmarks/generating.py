@@ -1,4 +1,4 @@
-"""Time `generate` with capture, beside stock Transformers, nnsight, TransformerLens and the weight-read limit.
+"""Time `generate` with capture, beside stock Transformers, nnsight, TransformerLens, llama.cpp and the limit.
 
 Each contender has a process and an empty compile cache of its own, so that its first call and its peak memory are
 its own. They take turns, one call at a time, so that a change in the machine's load reaches all of them.
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from utils.benchmarks import report
-from utils.benchmarks.report import COMPILED, LENS, LIMIT, NNSIGHT, OURS, UNCOMPILED
+from utils.benchmarks.report import COMPILED, LENS, LIMIT, LLAMA_CPP, NNSIGHT, OURS, UNCOMPILED
 from utils.benchmarks.worker import THEN_FORWARD, Call, disagreement, load, timed_call
 from utils.benchmarks.workloads import (
     EVERYTHING,
@@ -38,6 +38,7 @@ CONTENDERS = {
     COMPILED: ("Compiled", (EVERYTHING, NOTHING)),
     NNSIGHT: ("Nnsight", (EVERYTHING, ONE_LAYER)),
     LENS: ("Lens", (EVERYTHING, ONE_LAYER)),
+    LLAMA_CPP: ("LlamaCpp", (NOTHING,)),
     LIMIT: ("Limit", (NOTHING,)),
 }
 # Calls that are nearly all steps, for the costs of a step.
@@ -69,6 +70,7 @@ def start(stack: ExitStack, name: str, workload: Workload, cache_folder: str) ->
 def measure(workload: Workload, *, with_peers: bool, short_calls: int) -> dict[str, Any]:
     # TransformerLens has no beam search of its own.
     absent = {LENS, NNSIGHT} if not with_peers else {LENS} if workload.beams > 1 else set()
+    absent |= set() if workload.suits_llama_cpp() else {LLAMA_CPP}
     names = [name for name in CONTENDERS if name not in absent]
     calls: dict[str, dict[str, list[Call]]] = {name: {one: [] for one in CONTENDERS[name][1]} for name in names}
     with ExitStack() as stack:
@@ -79,7 +81,7 @@ def measure(workload: Workload, *, with_peers: bool, short_calls: int) -> dict[s
             for name in names:
                 for request, made in calls[name].items():
                     made.append(workers[name].submit(timed_call, request).result())
-        for name in set(names) - {LIMIT}:
+        for name in set(names) - {LIMIT, LLAMA_CPP}:
             for call in (call for made in calls[name].values() for call in made):
                 if (
                     why := workers[UNCOMPILED]

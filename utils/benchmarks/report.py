@@ -9,8 +9,8 @@ from utils.benchmarks.worker import THEN_FORWARD
 from utils.benchmarks.workloads import EVERYTHING, NOTHING, ONE_LAYER, REQUESTS
 
 OURS, UNCOMPILED, COMPILED, LIMIT = "hf_capture", "stock", "stock, compiled", "limit"
-NNSIGHT, LENS = "nnsight", "TransformerLens"
-PEERS = (UNCOMPILED, COMPILED, THEN_FORWARD, NNSIGHT, LENS)
+NNSIGHT, LENS, LLAMA_CPP = "nnsight", "TransformerLens", "llama.cpp"
+PEERS = (UNCOMPILED, COMPILED, THEN_FORWARD, NNSIGHT, LENS, LLAMA_CPP)
 
 Results = dict[str, dict[str, Any]]
 
@@ -19,7 +19,7 @@ def speeds_for(result: dict[str, Any], request: str) -> dict[str, float]:
     """The median tokens a second of each contender that can serve the request."""
     speeds = result["speeds"]
     stock_request = EVERYTHING if request == ONE_LAYER else request
-    calls = {name: speeds.get(name, {}).get(request) for name in (OURS, NNSIGHT, LENS)}
+    calls = {name: speeds.get(name, {}).get(request) for name in (OURS, NNSIGHT, LENS, LLAMA_CPP)}
     calls |= {name: speeds[name][stock_request] for name in (UNCOMPILED, COMPILED)}
     calls |= {THEN_FORWARD: None if request == NOTHING else speeds[UNCOMPILED][THEN_FORWARD]}
     return {name: median(made) for name, made in (calls | {LIMIT: speeds[LIMIT][NOTHING]}).items() if made}
@@ -30,18 +30,18 @@ def lead(speeds: dict[str, float]) -> float:
 
 
 def tables(results: Results) -> str:
-    lines = _head("tokens/s", "capturing", OURS, *PEERS, LIMIT, "times the fastest peer", "of the limit")
+    lines = head("tokens/s", "capturing", OURS, *PEERS, LIMIT, "times the fastest peer", "of the limit")
     for title, result in results.items():
         for request in REQUESTS:
             speeds = speeds_for(result, request)
             figures = [f"{speeds[name]:.1f}" if name in speeds else "" for name in (OURS, *PEERS, LIMIT)]
             ratios = f"**{lead(speeds):.2f}**", f"{speeds[OURS] / speeds[LIMIT]:.0%}"
-            lines.append(_row([title * (request == EVERYTHING), request, *figures, *ratios]))
-    lines += _head("first call: seconds, peak MiB", "compile cache", OURS, COMPILED, UNCOMPILED)
+            lines.append(row([title * (request == EVERYTHING), request, *figures, *ratios]))
+    lines += head("first call: seconds, peak MiB", "compile cache", OURS, COMPILED, UNCOMPILED)
     for title, result in results.items():
         for state in filter(result.__contains__, ("cold", "warm")):
             costs = [f"{seconds:.1f}, {peak:,.0f}" for seconds, peak in result[state].values()]
-            lines.append(_row([title, state, *costs, *[""] * (3 - len(costs))]))
+            lines.append(row([title, state, *costs, *[""] * (3 - len(costs))]))
     for title, result in results.items():
         if "resident" in result:
             first, last, most = result["resident"]
@@ -60,7 +60,7 @@ def draw(results: Results, path: Path) -> None:
     axes = figure.subplots()
     for offset, request in enumerate(REQUESTS):
         leads = [lead(speeds_for(result, request)) for result in results.values()]
-        bars = axes.barh([row + 0.28 * (offset - 1) for row in range(len(leads))], leads, 0.26, label=request)
+        bars = axes.barh([place + 0.28 * (offset - 1) for place in range(len(leads))], leads, 0.26, label=request)
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(results)), list(results))
@@ -72,9 +72,9 @@ def draw(results: Results, path: Path) -> None:
     figure.savefig(path)
 
 
-def _head(*cells: str) -> list[str]:
-    return ["", _row(cells), _row(["---"] * len(cells))]
+def head(*cells: str) -> list[str]:
+    return ["", row(cells), row(["---"] * len(cells))]
 
 
-def _row(cells: Iterable[str]) -> str:
+def row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"

@@ -50,7 +50,7 @@ def timed_call(request: str, prompt_tokens: int | None = None, **options: Any) -
     start = time.perf_counter()
     result = _contender.generate_then_forward() if request == THEN_FORWARD else _contender.generate(request, **options)
     tokens = result.sequences.tolist()
-    seconds = time.perf_counter() - start
+    seconds = result.seconds or time.perf_counter() - start
     sample = None if result.sample is None else [tensor.tolist() for tensor in result.sample()]
     del result
     if _contender.workload.device == "cpu":
@@ -58,7 +58,7 @@ def timed_call(request: str, prompt_tokens: int | None = None, **options: Any) -
     return Call(seconds, tokens, sample, torch.cuda.memory_reserved() / MIB, torch.cuda.max_memory_allocated() / MIB)
 
 
-def disagreement(call: Call, expected_tokens: list[list[int]]) -> str | None:
+def disagreement(call: Call, expected_tokens: list[list[int]] | None) -> str | None:
     """Runs in stock's process. In bfloat16 a near tie may go either way, so the reference reads the call's tokens."""
     import torch
 
@@ -68,7 +68,8 @@ def disagreement(call: Call, expected_tokens: list[list[int]]) -> str | None:
     if call.tokens != expected_tokens:
         chosen = torch.tensor(call.tokens[0][-len(logits) :])[:, None]
         behind = logits.amax(1) - logits.gather(1, chosen)[:, 0]
-        if workload.dtype == "float32" or (behind > tolerance * (logits.amax(1) - logits.amin(1))).any():
+        must_be_equal = workload.dtype == "float32" and expected_tokens is not None
+        if must_be_equal or (behind > tolerance * (logits.amax(1) - logits.amin(1))).any():
             return "the tokens differ"
     for name, given, wanted in zip(("output", "weights"), call.sample or (), expected, strict=False):
         if not (error := (torch.tensor(given) - wanted).norm() / wanted.norm()) <= tolerance:

@@ -1,5 +1,6 @@
 """What `make bench` generates. Each workload differs from the headline in one way, or in its model."""
 
+import shutil
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,10 +24,18 @@ class Workload:
     # For nnsight: the list of blocks, and a block's attention module.
     blocks: str = "model.layers"
     attention: str = "self_attn"
-    # A Llama with these sizes stands in for the checkpoint when weights are random.
+    # Whether the prompt is captured too. A long one's attention weights would not fit in memory.
+    captures_prompt: bool = True
+    # A model of this type and these sizes stands in for the checkpoint when weights are random.
+    model_type: str = "llama"
     shape: dict[str, Any] = field(default_factory=dict)
     has_random_weights: bool = False
     device: str = "cpu"
+
+    def suits_llama_cpp(self) -> bool:
+        """`llama-bench` decodes one sequence, and its usual builds have no fast bfloat16."""
+        is_plain = (self.batch, self.beams, self.dtype, self.device) == (1, 1, "float32", "cpu")
+        return is_plain and self.model_type == "llama" and shutil.which("llama-bench") is not None
 
 
 def llama_shape(
@@ -52,6 +61,15 @@ WORKLOADS = {
     "batch": replace(_SMALL, title="batch 8", batch=8),
     "long": replace(_SMALL, title="1,024 prompt tokens", prompt_tokens=1024),
     "gpt2": Workload("GPT-2", "openai-community/gpt2", blocks="transformer.h", attention="attn"),
+    "large": Workload(
+        "0.5B parameters", shape=llama_shape(151936, 896, 4864, 24, 14, 2, True), has_random_weights=True
+    ),
+    "experts": Workload(
+        "2 of 16 experts",
+        model_type="mixtral",
+        shape=llama_shape(32000, 768, 1024, 12, 12, 4, False) | {"num_local_experts": 16, "num_experts_per_tok": 2},
+        has_random_weights=True,
+    ),
     "t5": Workload(
         "t5-small, 4 beams", "google-t5/t5-small", beams=4, blocks="decoder.block", attention="layer.0.SelfAttention"
     ),
