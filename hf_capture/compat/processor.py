@@ -1,4 +1,4 @@
-"""What this CPU is, and torch's private way to oneDNN on it."""
+"""What this CPU is, and torch's private ways to multiply on it."""
 
 import platform
 from functools import cache
@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+
+_GROUPED_FALLBACK = "transformers::grouped_mm_fallback"
 
 
 @cache
@@ -15,6 +17,11 @@ def processor_name() -> str:
     lines = info.read_text().partition("\n\n")[0].splitlines() if info.exists() else []
     named = [line for line in lines if line.startswith(("model", "cpu family", "CPU implementer", "CPU part"))]
     return " ".join([platform.machine(), *named])
+
+
+def is_grouped_product(function: object) -> bool:
+    """Transformers calls torch's, or an operator of its own where torch cannot compile that for the dtype."""
+    return function is torch._grouped_mm or getattr(function, "_qualified_op_name", "") == _GROUPED_FALLBACK
 
 
 def has_onednn(dtype: torch.dtype) -> bool:

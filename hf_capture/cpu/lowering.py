@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from ..compat.compiler import example_value
-from . import kernels
-from .kernels import is_plain_product, operands_of
+from . import kernels, products
+from .products import grouped_operands, is_plain_grouped_product, is_plain_product, operands_of
 
 # A core fetches from several distant addresses faster than from one, and Inductor reads equal slabs in one loop.
 SLABS = 4
@@ -32,7 +32,8 @@ def rewrite(module: fx.GraphModule, formula_for: Callable[[fx.Node], Formula | N
     for node in list(graph.nodes):
         if (formula := formula_for(node)) is not None:
             with graph.inserting_before(node):
-                result = tracer.create_arg(formula(*fx.node.map_arg(node.args, tracer.proxy)))
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), tracer.proxy)
+                result = tracer.create_arg(formula(*args, **kwargs))
             # Of several results, each is read by a `getitem`.
             parts = {user: result[user.args[1]] for user in node.users} if isinstance(result, tuple) else {node: result}
             for old, new in parts.items():
@@ -47,6 +48,9 @@ def rewrite(module: fx.GraphModule, formula_for: Callable[[fx.Node], Formula | N
 
 
 def product_formula(node: fx.Node) -> Formula | None:
+    if grouped := grouped_operands(node.target, node.args, node.kwargs):
+        is_plain = is_plain_grouped_product(*map(example_value, grouped))
+        return _grouped if is_plain else None
     if node.target not in (nn.functional.linear, torch.addmm) or node.kwargs:
         return None
     rows, weight, bias = operands_of(node.target, list(map(example_value, node.args)))
@@ -62,10 +66,14 @@ def product_formula(node: fx.Node) -> Formula | None:
     elif is_one_row and weight.shape[1] % ROWS_AT_ONCE == 0:
         kernel = partial(_down_columns, weight)
     elif weight.numel() >= kernels.SMALLEST_WEIGHT:
-        kernel = kernels.fastest_linear
+        kernel = products.fastest_linear
     else:
         return None
     return lambda *args: kernel(*operands_of(node.target, args))
+
+
+def _grouped(rows: Any, weights: Any, offs: Any, **unused: None) -> Any:
+    return products.fastest_grouped(rows, weights, offs)
 
 
 def _along_rows(example: Tensor, row: Any, weight: Any, bias: Any) -> Any:

@@ -23,7 +23,7 @@ from ..compat.inductor import preparing_cpp
 from ..compiler.blocks import CompiledBlocks, StepCompiles
 from ..compiler.function import CannotCompile
 from ..compiler.options import CompileOptions
-from ..cpu.kernels import fastest_linears
+from ..cpu.products import fastest_linears
 from ..points.model import Model
 from ..replay import cuda
 from ..replay.repeating import RepeatedStep

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..capture.early_stop import STOP_EARLY
-from ..cpu.kernels import fastest_linears
+from ..cpu.products import fastest_linears
 from ..points.stacks import setting
 from .answers import Answer
 from .editing import Edits

@@ -1,10 +1,13 @@
+import platform
+from functools import cache
+
 import pytest
 import torch
 from torch.nn.functional import linear
 
 from hf_capture.capture import weights
 from hf_capture.compat.decorators import with_own_code
-from hf_capture.cpu import kernels
+from hf_capture.cpu import kernels, products, tiled
 from hf_capture.cpu.lowering import product_formula, rewrite
 from hf_capture.cpu.tiled import has_tiled, tiled_linear
 from tests.helpers.reference import Pair
@@ -75,14 +78,62 @@ def test_each_kernel_gives_the_same_product_in_a_graph(name, choose):
     assert calls
 
 
+@pytest.fixture(
+    scope="module", params=["native", "x86-64-v3", "x86-64"] if platform.machine() == "x86_64" else ["native"]
+)
+def built_for(request):
+    """The vector width, the size of a tile and the bfloat16 instructions differ between these."""
+    march = request.param if torch.backends.cpu.get_cpu_capability() != "DEFAULT" else "native"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tiled, "_FLAGS", (*tiled._FLAGS, f"-march={march}"))
+        patch.setattr(tiled, "_built", cache(tiled._built.__wrapped__))
+        yield
+
+
+def between_nans(tensor):
+    """A kernel that reads outside the tensor gives NaN."""
+    memory = torch.full((tensor.numel() + 258,), torch.nan, dtype=tensor.dtype)
+    return memory[129:-129].view(tensor.shape).copy_(tensor)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_tiled_kernel_at_sizes_that_do_not_fill_its_tiles(dtype):
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("most", [(18, 70, 110), (18, 1100, 110), (600, 70, 110), (40, 1100, 20)])
+def test_the_tiled_kernel_at_sizes_that_do_not_fill_its_tiles(built_for, most, is_transposed, dtype):
     assert has_tiled(dtype)
-    for _ in range(150):
-        count, width, outputs = (int(torch.randint(most, ())) for most in (140, 70, 12))
-        rows = (torch.randn(width, count) / 8).to(dtype).t()
-        weight, bias = torch.randn(outputs, width).to(dtype), torch.randn(outputs).to(dtype)
-        torch.testing.assert_close(tiled_linear(rows, weight, bias), exact(linear, rows, weight, bias))
+    for number in range(40):
+        count, width, outputs = (int(torch.randint(1, one, ())) for one in most)
+        rows = between_nans((torch.randn(count, width) / width**0.5).to(dtype))
+        weight = between_nans(torch.randn((width, outputs) if is_transposed else (outputs, width)).to(dtype))
+        operands = rows, weight.t() if is_transposed else weight, between_nans(torch.randn(outputs).to(dtype))
+        operands = (rows.t().contiguous().t(), operands[1], None) if number % 4 == 0 else operands
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1 + number % 3)
+        try:
+            torch.testing.assert_close(tiled_linear(*operands), exact(linear, *operands))
+        finally:
+            torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("count", [0, 3, 40])
+def test_the_tiled_kernel_keeps_what_is_not_finite_to_its_row_and_column(count, dtype):
+    rows, weight = torch.ones(count, 50, dtype=dtype), torch.ones(7, 50, dtype=dtype)
+    rows[1:2, -1], weight[2, 0], weight[6, -1] = torch.nan, torch.inf, -torch.inf
+    for stored in (weight, weight.t().contiguous().t()):
+        torch.testing.assert_close(tiled_linear(rows, stored, None), exact(linear, rows, weight), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_experts_multiply_their_own_rows_and_no_other_is_read(is_transposed, dtype, choose):
+    calls, ends = choose("tiled"), torch.tensor([0, 2, 2, 21], dtype=torch.int32)
+    rows, weights = (torch.randn(23, 32) / 6).to(dtype), torch.randn(4, 32, 48).to(dtype)
+    weights[[0, 2]] = torch.nan
+    result = products.fastest_grouped(rows, weights if is_transposed else weights.mT.contiguous().mT, ends)
+    parts = [exact(torch.mm, rows[:2], weights[1]), exact(torch.mm, rows[2:21], weights[3]), rows.new_zeros(2, 48)]
+    torch.testing.assert_close(result, torch.cat(parts))
+    assert len(calls) == 2
 
 
 def test_the_tiled_kernel_refuses_sizes_that_would_read_past_a_tensor():
@@ -94,7 +145,7 @@ def test_the_tiled_kernel_refuses_sizes_that_would_read_past_a_tensor():
 @pytest.mark.parametrize("name", ["onednn", "transposed", "tiled"])
 def test_an_uncompiled_pass_uses_the_chosen_kernel_unless_it_needs_gradients(name, family, choose):
     calls, model, inputs = choose(name), tiny_model(family), prompt(7, 4)
-    with kernels.fastest_linears(model):
+    with products.fastest_linears(model):
         expected = model(**inputs).logits
         assert not calls
         with torch.no_grad():
