@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 import torch
 from torch.nn.functional import linear
+from transformers.integrations import moe
 
 from hf_capture.capture import weights
 from hf_capture.compat.decorators import with_own_code
@@ -134,6 +135,23 @@ def test_experts_multiply_their_own_rows_and_no_other_is_read(is_transposed, dty
     parts = [exact(torch.mm, rows[:2], weights[1]), exact(torch.mm, rows[2:21], weights[3]), rows.new_zeros(2, 48)]
     torch.testing.assert_close(result, torch.cat(parts))
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_graph_sends_each_of_transformers_grouped_products_to_ours(dtype):
+    rows, weights = (torch.randn(5, 32) / 6).to(dtype), torch.randn(2, 32, 48).to(dtype)
+    targets = []
+
+    def backend(graph, example_inputs):
+        rewrite(graph, product_formula)
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    calling = torch.compile(with_own_code(lambda *args: moe._grouped_mm(*args)), backend=backend, fullgraph=True)
+    result = calling(rows, weights, torch.tensor([2, 5], dtype=torch.int32))
+    assert products.fastest_grouped in targets
+    expected = torch.cat([exact(torch.mm, rows[:2], weights[0]), exact(torch.mm, rows[2:], weights[1])])
+    torch.testing.assert_close(result, expected)
 
 
 def test_the_tiled_kernel_refuses_sizes_that_would_read_past_a_tensor():

@@ -114,7 +114,12 @@ class Uncompiled(Contender):
         prefix = "decoder_" * self.model.config.is_encoder_decoder
         inputs = {"input_ids": self.ids[: len(sequences)]} | {f"{prefix}input_ids": sequences[:, :-1]}
         kept = {} if prefix else {"logits_to_keep": self.workload.new_tokens if logits else 1}
-        out = self.model(**inputs, **kept, **self._keywords(EVERYTHING), use_cache=False)
+        if not self.workload.captures_prompt:
+            self.prepare(NOTHING)
+            prompt, inputs["input_ids"] = inputs["input_ids"].tensor_split([self.workload.prompt_tokens - 1], 1)
+            inputs["past_key_values"] = self.model(prompt, logits_to_keep=1).past_key_values
+            self.prepare(EVERYTHING)
+        out = self.model(**inputs, **kept, **self._keywords(EVERYTHING), use_cache="past_key_values" in inputs)
         states, weights = out[f"{prefix}hidden_states"], out[f"{prefix}attentions"]
         return out.logits, lambda: (states[self.layer + 1][0, -1], weights[self.layer][0, :, -1])
 
@@ -236,7 +241,8 @@ class LlamaCpp(Contender):
         # It counts the steps after the prompt, which gives the first token.
         lengths = f"{self.workload.prompt_tokens},{self.workload.new_tokens - 1}"
         command = ["llama-bench", "-m", str(self._path), "-t", str(torch.get_num_threads()), "-pg", lengths]
-        command += ["-p", "0", "-n", "0", "-r", "1", "-o", "json"]
+        # Its flash attention is off by default, and faster.
+        command += ["-fa", "1", "-p", "0", "-n", "0", "-r", "1", "-o", "json"]
         [run] = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
         return Result(self.ids, seconds=run["avg_ns"] / 1e9)
 

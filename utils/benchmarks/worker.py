@@ -51,7 +51,7 @@ def timed_call(request: str, prompt_tokens: int | None = None, **options: Any) -
     result = _contender.generate_then_forward() if request == THEN_FORWARD else _contender.generate(request, **options)
     tokens = result.sequences.tolist()
     seconds = result.seconds or time.perf_counter() - start
-    sample = None if result.sample is None else [tensor.tolist() for tensor in result.sample()]
+    sample = None if result.sample is None or options else [tensor.tolist() for tensor in result.sample()]
     del result
     if _contender.workload.device == "cpu":
         return Call(seconds, tokens, sample, psutil.Process().memory_info().rss / MIB, peak_resident_mib())

@@ -26,8 +26,8 @@ class Workload:
     attention: str = "self_attn"
     # Whether the prompt is captured too. A long one's attention weights would not fit in memory.
     captures_prompt: bool = True
-    # A model of this type and these sizes stands in for the checkpoint when weights are random.
     model_type: str = "llama"
+    # A model with these sizes stands in for the checkpoint when weights are random.
     shape: dict[str, Any] = field(default_factory=dict)
     has_random_weights: bool = False
     device: str = "cpu"
@@ -35,7 +35,12 @@ class Workload:
     def suits_llama_cpp(self) -> bool:
         """`llama-bench` decodes one sequence, and its usual builds have no fast bfloat16."""
         is_plain = (self.batch, self.beams, self.dtype, self.device) == (1, 1, "float32", "cpu")
-        return is_plain and self.model_type == "llama" and shutil.which("llama-bench") is not None
+        return (
+            is_plain
+            and self.captures_prompt
+            and self.model_type in ("llama", "gpt2")
+            and shutil.which("llama-bench") is not None
+        )
 
 
 def llama_shape(
@@ -60,7 +65,7 @@ WORKLOADS = {
     "bfloat16": replace(_SMALL, title="in bfloat16", dtype="bfloat16"),
     "batch": replace(_SMALL, title="batch 8", batch=8),
     "long": replace(_SMALL, title="1,024 prompt tokens", prompt_tokens=1024),
-    "gpt2": Workload("GPT-2", "openai-community/gpt2", blocks="transformer.h", attention="attn"),
+    "gpt2": Workload("GPT-2", "openai-community/gpt2", model_type="gpt2", blocks="transformer.h", attention="attn"),
     "large": Workload(
         "0.5B parameters", shape=llama_shape(151936, 896, 4864, 24, 14, 2, True), has_random_weights=True
     ),
@@ -71,6 +76,11 @@ WORKLOADS = {
         has_random_weights=True,
     ),
     "t5": Workload(
-        "t5-small, 4 beams", "google-t5/t5-small", beams=4, blocks="decoder.block", attention="layer.0.SelfAttention"
+        "t5-small, 4 beams",
+        "google-t5/t5-small",
+        model_type="t5",
+        beams=4,
+        blocks="decoder.block",
+        attention="layer.0.SelfAttention",
     ),
 }
