@@ -140,8 +140,9 @@ def positive(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
+    trained = [name for name, workload in WORKLOADS.items() if not workload.has_random_weights]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=trained)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--random-weights", action="store_true", help="the checkpoint's shape, with no download")
     parser.add_argument("--no-peers", action="store_true", help="leave out nnsight and TransformerLens")
