@@ -44,8 +44,8 @@ def start(stack: ExitStack, kind: str, workload: Workload, source: str = str(ROO
     return worker
 
 
-def seconds_of(worker: ProcessPoolExecutor, request: str = EVERYTHING, **options: int) -> float:
-    return worker.submit(timed_call, request, None, **options).result().seconds
+def seconds_of(worker: ProcessPoolExecutor, **options: int) -> float:
+    return worker.submit(timed_call, EVERYTHING, None, **options).result().seconds
 
 
 def paired(numerators: Sequence[float], denominators: Sequence[float]) -> float:
