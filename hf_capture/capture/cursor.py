@@ -40,7 +40,7 @@ class Cursor:
         self.is_steady = False
         self._passes = 0
         self._chosen: dict[int, tuple[Tokens, Chosen, Any]] = {}
-        self._remembered: dict[Hashable, tuple[Hashable, Any]] = {}
+        self._remembered: dict[Hashable, tuple[int, Hashable, Any]] = {}
 
     def move_to(self, read: range, offset: int, shape: tuple[int, int] | None) -> None:
         """`offset` is how many tokens the model reads ahead of the caller's."""
@@ -81,10 +81,14 @@ class Cursor:
         if self.length is None or self.shape is None or self.shape[1] != 1:
             return work()
         key = (*map(id, edits), point.has_keys and point.slot, key)
-        purpose = self._purpose_of(edits, point.has_heads) if self.is_steady and not point.has_keys else self._passes
-        if self._remembered.get(key, (None,))[0] != purpose:
-            self._remembered[key] = purpose, work()
-        return self._remembered[key][1]
+        step, old_purpose, value = self._remembered.get(key, (None, None, None))
+        if step != self._passes:
+            purpose = (
+                self._purpose_of(edits, point.has_heads) if self.is_steady and not point.has_keys else self._passes
+            )
+            value = value if purpose == old_purpose else work()
+            self._remembered[key] = self._passes, purpose, value
+        return value
 
     def _purpose_of(self, edits: tuple[Edit, ...], has_heads: bool) -> Hashable:
         """Equal for two steps that are edited alike, and found without asking the device."""
