@@ -9,6 +9,7 @@ https://github.com/huggingface/transformers/issues/46370 would end the need for 
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import update_wrapper
 from types import CellType, FunctionType
 from typing import Any
@@ -27,6 +28,17 @@ def decorator_stack(function: Function) -> Iterator[Any]:
     while isinstance(layer, FunctionType):
         yield layer
         layer = getattr(layer, "__wrapped__", None) or vars(layer).get(_SEALED)
+
+
+def with_enclosed(function: Function) -> list[Any]:
+    """The decorator stack, and the functions that it closes over, as a wrapper without `functools.wraps` does."""
+    found = list(decorator_stack(function))
+    for layer in found:
+        for cell in layer.__closure__ or ():
+            # A cell may be empty.
+            with suppress(ValueError):
+                found += [one for one in decorator_stack(cell.cell_contents) if one not in found]
+    return found
 
 
 def forward_owners(cls: type) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.output_capturing import OutputRecorder
 
-from .decorators import decorator_stack
+from .decorators import decorator_stack, with_enclosed
 
 __all__ = ["OutputRecorder"]
 
@@ -57,7 +57,7 @@ def restore_attention_implementation(config: Any, name: str | None) -> None:
 def eager_attention_of(module: nn.Module) -> Callable[..., Any] | None:
     """The model's own eager attention function, if the module picks its attention from the public registry."""
     for base in type(module).__mro__:
-        for layer in decorator_stack(vars(base).get("forward", None)):
+        for layer in with_enclosed(vars(base).get("forward", None)):
             names = layer.__code__.co_names
             if "ALL_ATTENTION_FUNCTIONS" in names:
                 eager = next((name for name in names if name.endswith("eager_attention_forward")), "")

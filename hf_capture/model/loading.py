@@ -106,6 +106,11 @@ def _require_model(model: object, verb: str) -> None:
 
 def _require_whole_adapter(model: PreTrainedModel, name: Any, loading_info: dict[str, Any]) -> None:
     """Transformers only logs this, and the model would run without those weights."""
+    if any(".modules_to_save." in key for key in loading_info["missing_keys"]):
+        raise ValueError(
+            f"Transformers did not load the head that the adapter {name} was trained with. Version 5.17 never does. "
+            "Load the adapter with peft.PeftModel.from_pretrained, and pass that to CaptureModel.wrap."
+        )
     if unused := sorted(loading_info["unexpected_keys"]):
         raise ValueError(
             f"{type(model).__name__} has no place for {len(unused)} weights of the adapter {name}, such as "

@@ -134,7 +134,13 @@ def test_from_pretrained_takes_an_adapters_folder(saved):
 def test_an_adapter_brings_its_head_and_none_of_its_weights_is_dropped(saved, tmp_path):
     base = AutoModelForSequenceClassification.from_pretrained(saved[1].name_or_path)
     (stock := adapted(lora(task_type="SEQ_CLS"), base)).save_pretrained(tmp_path)
-    assert_close(CaptureModel.from_pretrained(tmp_path)(**prompt(7)).logits, stock(**prompt(7)).logits)
+    expected = stock(**prompt(7)).logits
+    if torch.allclose(type(base).from_pretrained(tmp_path)(**prompt(7)).logits, expected):
+        assert_close(CaptureModel.from_pretrained(tmp_path)(**prompt(7)).logits, expected)
+    else:
+        # Transformers 5.17 gives a new head in place of the adapter's.
+        with pytest.raises(ValueError, match=r"did not load the head.*PeftModel"):
+            CaptureModel.from_pretrained(tmp_path)
     file = tmp_path / "adapter_config.json"
     settings = json.loads(file.read_text())
     file.write_text(json.dumps(settings | {"task_type": "CAUSAL_LM", "modules_to_save": None}))
