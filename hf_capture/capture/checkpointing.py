@@ -9,6 +9,9 @@ import torch
 from ..compat.modules import CHECKPOINT_FUNCTION
 from .context import this_thread
 
+# torch 2.11 traces `module.__dict__[name]` as `module.name`, so the property reads a copy under another name.
+CHECKPOINT_COPY = "_capture_checkpoint"
+
 
 def _checkpoint(stock_checkpoint: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     opened = this_thread().collector
@@ -49,11 +52,18 @@ def _checkpoint_capturing(stock_checkpoint: Any, function: Any, args: Any, kwarg
 def _get(module: Any) -> Callable[..., Any]:
     if CHECKPOINT_FUNCTION not in module.__dict__:
         raise AttributeError(CHECKPOINT_FUNCTION)
-    return partial(_checkpoint, module.__dict__[CHECKPOINT_FUNCTION])
+    name = CHECKPOINT_COPY if CHECKPOINT_COPY in module.__dict__ else CHECKPOINT_FUNCTION
+    return partial(_checkpoint, module.__dict__[name])
 
 
 def _set(module: Any, function: Callable[..., Any]) -> None:
-    vars(module)[CHECKPOINT_FUNCTION] = function
+    vars(module)[CHECKPOINT_FUNCTION] = vars(module)[CHECKPOINT_COPY] = function
+
+
+def adopt_checkpoint(module: Any) -> None:
+    """For checkpointing that was turned on before the module had its twin."""
+    if CHECKPOINT_FUNCTION in vars(module):
+        _set(module, vars(module)[CHECKPOINT_FUNCTION])
 
 
 checkpoint_property = property(_get, _set)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch._dynamo
 from torch import fx
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._C._dynamo import eval_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
@@ -72,7 +73,7 @@ def inlined_only(function: F) -> F:
     After a graph break it would, for no gain, and a report would be full of our bookkeeping's recompiles.
     """
     skip = torch._dynamo.types.FrameAction.SKIP
-    set_code_exec_strategy(function.__code__, torch._dynamo.types.FrameExecStrategy(skip, skip))
+    eval_frame.set_code_exec_strategy(function.__code__, torch._dynamo.types.FrameExecStrategy(skip, skip))
     return function
 
 
@@ -96,6 +97,33 @@ def recompile_allowance(modules: int) -> AbstractContextManager[Any]:
     if modules < 2 or not hasattr(torch.utils._config_module, "ContextVar"):
         return nullcontext()
     return config.patch(recompile_limit=config.recompile_limit * modules)
+
+
+class _OverrideRestorer:
+    """torch 2.11 skips nested frames during a `fullgraph` call, by one switch for the process.
+
+    Calls that overlap in threads restore each other's setting. That would leave it on, and any later `torch.compile`
+    would stop at its first graph break. So the last of our calls to end puts back what the first one found.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._calls, self._found = threading.Lock(), 0, None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._calls:
+                self._found = _set_override(eval_frame._EvalFrameOverride.SKIP)  # type: ignore[attr-defined]
+            self._calls += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            if not self._calls:
+                _set_override(self._found)
+
+
+_set_override: Any = getattr(eval_frame, "set_eval_frame_override", None)
+around_fullgraph_call: AbstractContextManager[None] = _OverrideRestorer() if _set_override else nullcontext()
 
 
 def example_value(node: Any) -> Any:

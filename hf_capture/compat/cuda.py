@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,28 @@ _C: Any = torch._C
 
 # Held for a capture, and for whatever of ours waits for the whole device, which would invalidate one.
 capture_lock = threading.RLock()
+
+
+@cache
+def keep_fake_device_guard() -> None:
+    """With no GPU, a CUDA build of torch 2.11 keeps its stand-in for one in the first thread that compiles.
+
+    Once that thread ends, as a stream's does, the next compile crashes: https://github.com/pytorch/pytorch/pull/178950
+    """
+    if torch.__version__ >= "2.13" or torch.version.cuda is None or torch.cuda.is_available():
+        return
+    if threading.current_thread() is threading.main_thread():
+        _C._ensureCUDADeviceGuardSet()
+        return
+    is_set = threading.Event()
+
+    def hold() -> None:
+        _C._ensureCUDADeviceGuardSet()
+        is_set.set()
+        threading.Event().wait()
+
+    threading.Thread(target=hold, name="hf_capture keeps torch's device guard", daemon=True).start()
+    is_set.wait()
 
 
 def clear_cublas_workspaces() -> None:

@@ -11,7 +11,7 @@ from torch import fx
 
 from ..compat import compiler, dispatch
 from ..compat.compile_events import OWN_MARK, Recompile, causes_in, current_compile_id, current_recompile, traced_stack
-from ..compat.cuda import capture_lock
+from ..compat.cuda import capture_lock, keep_fake_device_guard
 from ..compat.decorators import with_own_code
 from ..compat.inductor import compile_with_inductor
 from ..cpu.lowering import product_formula, rewrite
@@ -62,6 +62,7 @@ class CompiledFunction:
     """`function` compiled with no graph break allowed."""
 
     def __init__(self, function: Callable[..., Any], options: CompileOptions) -> None:
+        keep_fake_device_guard()
         self.compile_ids: list[str] = []
         self._turn = _Turn()
         # Dynamo counts compiles by code object, and shares its guesses about sizes between functions of one name.
@@ -74,7 +75,7 @@ class CompiledFunction:
         turn.lock.acquire()
         try:
             turn.observer, turn.holder = observer, is_mine
-            with dispatch.unseen_by_dynamo():
+            with compiler.around_fullgraph_call, dispatch.unseen_by_dynamo():
                 return self._call(*args)
         except Exception as error:
             # The turn ends as the graph begins to run.

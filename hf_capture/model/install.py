@@ -7,6 +7,7 @@ from weakref import ref
 from torch import nn
 
 from ..capture.attention import ConfigView
+from ..capture.checkpointing import CHECKPOINT_COPY, adopt_checkpoint
 from ..compat import modules
 from ..compat.decorators import has_stock_capture, uses_hub_kernels
 from ..points.model import Model
@@ -32,6 +33,7 @@ def install(model: Model) -> None:
     may_turn_eager = model.config.is_encoder_decoder and modules.attention_implementation(model.config) == "sdpa"
     for module, site in sites.items():
         modules.remove_stock_capture(module)
+        adopt_checkpoint(module)
         if vars(module).get(PATH, paths[module]) != paths[module]:
             del vars(module)[PATH]
         if module is model:
@@ -45,7 +47,7 @@ def install(model: Model) -> None:
 def uninstall(model: nn.Module) -> None:
     for module in model.modules():
         modules.set_class(module, stock_class(module))
-        for name in ("_capture_site", "_capture_table", PATH):
+        for name in ("_capture_site", "_capture_table", PATH, CHECKPOINT_COPY):
             vars(module).pop(name, None)
         if isinstance(config := vars(module).get("config"), ConfigView):
             vars(module)["config"] = config.viewed

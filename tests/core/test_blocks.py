@@ -11,7 +11,7 @@ from transformers import CompileConfig
 from hf_capture import Ablate, Apply, FallbackWarning, Select, Steer
 from hf_capture.testing import assert_compiles_at_most
 from tests.helpers.hooks import check_edits
-from tests.helpers.reference import Pair
+from tests.helpers.reference import CountingBackend, Pair
 from tests.helpers.tiny import prompt
 
 VECTOR = torch.linspace(-2, 2, 32)
@@ -126,6 +126,19 @@ def test_threads_that_meet_a_cold_model_compile_once():
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda _: pair.generate(prompt(7)), range(8)))
     assert len(pair.backend.graphs) == 1 and pair.compiled_steps == 8 * 4
+
+
+def test_after_threads_a_users_compile_still_goes_on_past_a_graph_break():
+    def breaking(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x * 2
+
+    pair, backend = counted(), CountingBackend()
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda _: pair.generate(prompt(7)), range(8)))
+    torch.compile(breaking, backend=backend)(torch.ones(2))
+    assert len(backend.graphs) == 2
 
 
 def test_a_sweep_of_an_attribute_never_ends_compiling():

@@ -6,6 +6,7 @@ import torch
 
 from hf_capture import Select, Steer
 from hf_capture.model.state import state_of
+from tests.helpers.processes import run_in_new_process
 from tests.helpers.reference import EVERYTHING, Pair
 from tests.helpers.tiny import prompt
 
@@ -60,6 +61,16 @@ def test_leaving_the_loop_stops_decoding_and_frees_the_cache():
     assert pair.compiled_steps == 2 and len(state_of(pair.ours).resources.pool._idle) == 1
     assert not any(thread.name == "hf_capture stream" for thread in threading.enumerate())
     pair.check_generate(prompt(7))
+
+
+def two_cold_streams():
+    for _ in range(2):
+        pair = Pair.tiny()
+        assert len(list(stream(pair, prompt(7), max_new_tokens=4))) == 4 and pair.compiled_steps == 3
+
+
+def test_a_process_outlives_the_thread_of_its_first_compile():
+    run_in_new_process(two_cold_streams)
 
 
 def test_the_body_of_the_loop_is_ordinary_code(llama):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_capture import Select
+from hf_capture import CaptureModel, Select
 from tests.helpers.reference import EVERYTHING, Pair
 from tests.helpers.tiny import prompt
 
@@ -39,8 +39,11 @@ def test_gradients_equal_stocks_and_nothing_is_captured_twice(checkpointing, com
     assert bool(pair.backend.runs) == compiled
 
 
-def test_checkpointing_with_no_capture_compiles_whole():
+@pytest.mark.parametrize("is_wrapped_later", [False, True])
+def test_checkpointing_with_no_capture_compiles_whole(is_wrapped_later):
     pair = training_pair("plain", num_hidden_layers=1)
+    if is_wrapped_later:
+        CaptureModel.wrap(CaptureModel.unwrap(pair.ours))
     ours = gradients(torch.compile(pair.ours, backend=pair.backend, fullgraph=True), {})[1]
     torch.testing.assert_close(ours, gradients(pair.stock, {})[1], **CLOSE)
 
