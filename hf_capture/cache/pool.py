@@ -77,6 +77,11 @@ class Pool:
             while sum(old.nbytes for old in self._idle[:-1]) > _idle_limit(buffers.device):
                 del self._idle[0]
 
+    def trim(self) -> None:
+        """Free even what the latest call needed, if that alone is more than may lie idle."""
+        with self._lock:
+            self._idle = [one for one in self._idle if one.nbytes <= _idle_limit(one.device)]
+
 
 def _idle_limit(device: torch.device) -> float:
     if device.type != "cuda":

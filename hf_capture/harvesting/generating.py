@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 
+from ..model.state import state_of
 from ..points.point import SCORES
 from ..trace.entry import Entry
 from .answers import Answer, Call, Ends
@@ -59,6 +60,8 @@ class Generating:
             self._go_on(groups, self._begin(groups, "prompt", way))
         else:
             self._begin([[one] for one in answers], "whole", way)
+        # A full batch's idle buffers would add to the next batch's peak.
+        state_of(self.model).resources.pool.trim()
         return [self._made(one) for one in answers]
 
     def _begin(self, groups: list[list[Answer]], part: Part, way: Way) -> Any:

@@ -8,9 +8,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from hf_capture import Ablate, Select, Steer
+from hf_capture import Ablate, CaptureModel, Select, Steer
+from hf_capture.cache import pool
 from hf_capture.harvesting import passes
 from hf_capture.harvesting.sampling import drawn
+from hf_capture.model.state import state_of
 from tests.helpers.harvests import (
     assert_close,
     ending_model,
@@ -229,3 +231,13 @@ def test_a_stop_string_ends_an_answer(tmp_path):
         tiny_model().generate(torch.tensor([tokenizer.encode(one)]), **run)[0].tolist() for one in texts
     ]
     assert len(rows[1].sequence) <= whole.prompt_length + 5
+
+
+def test_large_buffers_are_freed_between_batches(tmp_path, monkeypatch):
+    model, backend = CaptureModel.wrap(tiny_model()), CountingBackend()
+    job = {"max_new_tokens": 6, "batch_tokens": 60, "compile_config": transformers.CompileConfig(backend=backend)}
+    expected = sequences(tiny_harvest(TEXTS, tmp_path / "kept", model, **job))
+    assert backend.runs and state_of(model).resources.pool._idle
+    monkeypatch.setattr(pool, "MAX_IDLE_BYTES", 0)
+    assert sequences(tiny_harvest(TEXTS, tmp_path / "freed", model, **job)) == expected
+    assert not state_of(model).resources.pool._idle
