@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -72,12 +73,12 @@ def _fastest(names: tuple[str, ...], rows: int, dtype: torch.dtype, is_transpose
 
 def _measure(names: tuple[str, ...], rows: int, dtype: torch.dtype, is_transposed: bool) -> dict[str, float]:
     # Not random numbers: drawing them would change what the caller samples next.
-    weights = torch.ones(4, 1024, 1024, dtype=dtype, device="cpu")
+    weights = torch.ones(16, 1024, 1024, dtype=dtype, device="cpu")
     given = torch.ones(rows, 1024, dtype=dtype, device="cpu")
     seconds = dict.fromkeys(names, float("inf"))
-    for weight in [*(weights.mT if is_transposed else weights)] * 4:
-        for name in names:
-            start = time.perf_counter()
-            KERNELS[name](given, weight, None)
-            seconds[name] = min(seconds[name], time.perf_counter() - start)
+    # A model reads its weights from memory, so no kernel may find one that its rival has just cached.
+    for name, weight in zip(names * 16, cycle(weights.mT if is_transposed else weights)):
+        start = time.perf_counter()
+        KERNELS[name](given, weight, None)
+        seconds[name] = min(seconds[name], time.perf_counter() - start)
     return seconds

@@ -72,13 +72,17 @@ def _fastest_grouped(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 def _multiply_each_group(rows: Tensor, weights: Tensor, ends: Tensor, out: Tensor) -> None:
     with nullcontext() if dispatch.listener() is None else dispatch.listening(None):
-        start = 0
+        # Each product flushes the caches, which makes the Python between two of them slow.
+        start, kernels = 0, {}
         for expert, end in enumerate(ends.tolist()):
-            if end > start:
+            if (count := end - start) > 0:
                 weight = weights[expert].t()
-                out[start:end] = kernel_for(end - start, weight)(rows[start:end], weight, None)
+                if count not in kernels:
+                    kernels[count] = kernel_for(count, weight)
+                out[start:end] = kernels[count](rows[start:end], weight, None)
             start = end
-        out[start:] = 0
+        if start < out.shape[0]:
+            out[start:] = 0
 
 
 torch.library.define("hf_capture::grouped_product", "(Tensor rows, Tensor weights, Tensor ends) -> Tensor")

@@ -127,14 +127,21 @@ def test_the_tiled_kernel_keeps_what_is_not_finite_to_its_row_and_column(count, 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("is_transposed", [False, True])
-def test_experts_multiply_their_own_rows_and_no_other_is_read(is_transposed, dtype, choose):
-    calls, ends = choose("tiled"), torch.tensor([0, 2, 2, 21], dtype=torch.int32)
+@pytest.mark.parametrize("name", ["default", "tiled"])
+def test_experts_multiply_their_own_rows_and_no_other_is_read(name, is_transposed, dtype, choose):
+    calls, ends = choose(name), torch.tensor([0, 2, 2, 21], dtype=torch.int32)
     rows, weights = (torch.randn(23, 32) / 6).to(dtype), torch.randn(4, 32, 48).to(dtype)
     weights[[0, 2]] = torch.nan
     result = products.fastest_grouped(rows, weights if is_transposed else weights.mT.contiguous().mT, ends)
     parts = [exact(torch.mm, rows[:2], weights[1]), exact(torch.mm, rows[2:21], weights[3]), rows.new_zeros(2, 48)]
     torch.testing.assert_close(result, torch.cat(parts))
     assert len(calls) == 2
+
+
+def test_experts_whose_weights_ask_for_gradients_are_multiplied():
+    rows, weights = torch.randn(2, 32), torch.randn(2, 32, 48, requires_grad=True)
+    result = products.fastest_grouped(rows, weights, torch.tensor([1, 2], dtype=torch.int32))
+    torch.testing.assert_close(result, exact(torch.bmm, rows[:, None], weights)[:, 0])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -184,6 +191,15 @@ def test_a_choice_is_measured_once_and_draws_no_random_number(tmp_path, monkeypa
     [note] = tmp_path.glob("hf_capture/*")
     note.write_bytes(b"\xff")
     assert choose_anew(*case) == other
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_no_kernel_is_timed_on_a_weight_that_a_rival_has_just_read(is_transposed, monkeypatch):
+    read, names = [], tuple(kernels.KERNELS)
+    for name in names:
+        monkeypatch.setitem(kernels.KERNELS, name, lambda rows, weight, bias: read.append(weight.data_ptr()))
+    kernels._measure(names, 1, torch.float32, is_transposed)
+    assert len(set(read[: 2 * len(names)])) == 2 * len(names)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
